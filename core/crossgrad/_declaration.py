@@ -1,0 +1,46 @@
+"""What a plugin says about itself before its framework is imported."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+API_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plugin:
+    """A framework plugin. The module that the entry point names holds one, as `plugin`.
+
+    The entry point's name is the framework's name. That module must not import the framework.
+
+    Attributes:
+        module: The framework's top-level module, such as `"torch"`.
+        hooks: The modules that hold the hook implementations. They are imported on first use.
+        api: The plugin API version that the plugin needs.
+        array_types: Dotted names of the framework's array classes. Empty if it computes on NumPy arrays.
+        model_types: Dotted names of the classes that `cg.wrap` hands to this plugin.
+        install: The command that installs the framework, shown when it is missing.
+        unpacks_inputs: False if models take several inputs as one list or dict.
+        mutable: Whether arrays of this framework can be written to.
+        alignment: The boundary, in bytes, on which a buffer must start for the framework to borrow it.
+        strided: Whether it can borrow a buffer that is not C-contiguous. Negative strides are always copied.
+        borrows: False if `convert_inputs` copies every CPU array, so the core need not copy it first.
+        mixed_precision: Whether `forward` honours `precision`.
+        numpy_on_gpu: Whether its arrays stand in for NumPy's on a GPU, as in the built-in layers.
+        layers: Versioned names for `cg.registry.layers`, and their factories.
+    """
+
+    module: str
+    hooks: tuple[str, ...]
+    api: int = API_VERSION
+    array_types: tuple[str, ...] = ()
+    model_types: tuple[str, ...] = ()
+    install: str = ""
+    unpacks_inputs: bool = True
+    mutable: bool = True
+    alignment: int = 1
+    strided: bool = True
+    borrows: bool = True
+    mixed_precision: bool = False
+    numpy_on_gpu: bool = False
+    layers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)

@@ -1,0 +1,115 @@
+"""Every error that crossgrad raises. Each also derives from the built-in that fits it."""
+
+import difflib
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+
+class CrossgradError(Exception):
+    """The base of every error that crossgrad raises."""
+
+
+class CrossgradWarning(UserWarning):
+    """The category of every warning that crossgrad gives."""
+
+
+class ArgumentError(CrossgradError, ValueError):
+    """An argument has a value that cannot be used."""
+
+
+class ArgumentTypeError(CrossgradError, TypeError):
+    """An argument is the wrong kind of object."""
+
+
+class ShapeError(ArgumentError):
+    """An array or a nested structure has the wrong shape."""
+
+
+class ConversionError(CrossgradError, TypeError, ValueError):
+    """An array cannot enter a framework, or cannot be shared with it."""
+
+
+class NoPluginError(CrossgradError, ImportError):
+    """No installed plugin handles a framework."""
+
+
+class PluginError(CrossgradError, ImportError):
+    """A plugin is installed but cannot load."""
+
+
+class StateError(CrossgradError, RuntimeError):
+    """A call came at the wrong time, such as a second `backprop`."""
+
+
+class DeviceError(CrossgradError, RuntimeError, ValueError):
+    """A device is absent or misnamed."""
+
+
+class NotSupportedError(CrossgradError, NotImplementedError):
+    """A framework or a model cannot do what was asked."""
+
+
+class CheckpointError(CrossgradError, ValueError):
+    """A checkpoint is damaged, or does not fit the model."""
+
+
+class ConfigError(CrossgradError, ValueError):
+    """A config names something unknown, or is malformed."""
+
+
+class WrappedError(CrossgradError):
+    """Another library's exception, with crossgrad's context. The original is its `__cause__`."""
+
+    builtin: type[Exception] = Exception
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would print the message's repr
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _wrapped, (self.builtin, str(self))
+
+
+@functools.cache
+def _wrapped_type(builtin: type[Exception]) -> type[WrappedError]:
+    return type("WrappedError", (WrappedError, builtin), {"builtin": builtin, "__module__": "crossgrad"})
+
+
+def _wrapped(builtin: type[Exception], message: str) -> WrappedError:
+    return _wrapped_type(builtin)(message)
+
+
+def with_context(error: Exception, context: str, advice: str = "") -> CrossgradError:
+    """Return a `CrossgradError` that says `context`, then what `error` said. Raise it `from error`.
+
+    The result keeps the error's built-in kind, so `except ValueError` still catches a `ValueError`.
+    """
+    if isinstance(error, CrossgradError):
+        # Not through __init__, whose arguments a subclass may have changed.
+        renamed = type(error).__new__(type(error))
+        renamed.__dict__.update(vars(error))
+        renamed.args = (f"{context}: {error}",)
+        if isinstance(renamed, ImportError):
+            renamed.msg = renamed.args[0]
+        return renamed
+    builtin = next(
+        kind
+        for kind in type(error).__mro__
+        if kind.__module__ == "builtins" and not issubclass(kind, UnicodeError | BaseExceptionGroup)
+    )
+    if builtin in (Exception, StopIteration):
+        builtin = RuntimeError
+    return _wrapped(builtin, f"{context}: {type(error).__name__}: {error}\n{advice}".rstrip())
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """Return " Did you mean 'x'?" for the known name nearest to `name`, or "" if none is near."""
+    by_lowercase = {candidate.lower(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lowercase, n=1)
+    return f" Did you mean {by_lowercase[nearest[0]]!r}?" if nearest else ""
+
+
+def type_name(value: object) -> str:
+    """Return the qualified name of a value's type, for messages."""
+    kind = type(value)
+    return kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"

@@ -1,0 +1,64 @@
+"""Building lazy layers, with widths inferred from a sample and from neighbouring layers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ._arrays import is_differentiable, on_host
+from ._contract import Widths
+from ._convert import export, export_tree
+from ._converters import default_convert_inputs
+from ._errors import with_context
+from ._passes import Pass, admit_inputs
+from ._tree import flatten, is_array
+
+if TYPE_CHECKING:
+    from ._model import Model
+
+
+def _label_width(Y: Any) -> int | None:
+    """Return the output width that a sample of targets implies: their own, or the number of classes."""
+    if not is_array(Y):
+        return None
+    (targets,) = export([Y])
+    if 0 in targets.shape:
+        return None
+    if is_differentiable(targets.dtype):
+        return targets.shape[-1] if len(targets.shape) > 1 else 1
+    labels = on_host(targets)
+    is_one_hot = (
+        labels.ndim == 2 and labels.shape[1] > 1 and labels.min() == 0 and (labels.sum(axis=1) == 1).all()
+    )
+    return labels.shape[1] if is_one_hot else int(labels.max()) + 1
+
+
+def initialize(models: list[tuple[str, Model]], X: Any, Y: Any) -> None:
+    layers = [model._layer for _, model in models]
+    expected: list[int | None] = []
+    width = _label_width(Y)
+    for layer in reversed(layers):
+        expected.append(width)
+        widths = layer.hooks.get_widths(layer.handle)
+        width = widths.n_in or (width if widths.preserved else None)
+
+    width = None
+    has_sample = X is not None
+    for (prefix, model), layer, n_out in zip(models, layers, reversed(expected), strict=True):
+        inputs = call = None
+        try:
+            if has_sample and not layer.variables().built:
+                arguments = X
+                if model.convert_inputs is not default_convert_inputs:
+                    arguments = model.convert_inputs(model, X, False)[0]
+                arrays, structure = flatten(arguments)
+                exported = export_tree(arrays, structure, "X")
+                inputs = admit_inputs(layer, exported, layer.hooks.get_placement(layer.handle), True)
+                call = structure.as_call(layer.framework.plugin.unpacks_inputs)
+                width = exported[0].shape[-1] if exported and exported[0].shape else None
+            layer.hooks.initialize(layer.handle, inputs, call, Widths(width, n_out))
+        except Exception as error:
+            raise with_context(error, f"cannot initialize {layer.label(prefix)}") from error
+        if has_sample:
+            X = model._run(X, Pass(train=False, record=False), prefix)[0]
+        widths = layer.hooks.get_widths(layer.handle)
+        width = widths.n_out or (width if widths.preserved else None)

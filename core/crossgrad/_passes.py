@@ -1,0 +1,202 @@
+"""One layer's forward and backward pass: structures off, arrays converted, hooks called."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ._arrays import Portable, is_differentiable, is_float, on_host, private_copy
+from ._contract import Placement, Wanted
+from ._convert import admit, export, export_named, export_tree
+from ._errors import ShapeError, StateError, with_context
+from ._layer import Layer
+from ._scaler import GradScaler
+from ._tree import Structure, flatten, show_path
+from ._weights import tick
+
+Backward = Callable[[Any], Any]
+
+
+class Pass:
+    """One run of a whole model, and what its layers leave behind for the end of it.
+
+    Args:
+        train: Training mode.
+        record: Whether a backward pass may follow.
+        weight_grads: Whether it must give the weights' gradients.
+        input_grads: Whether it must give those of the model's input.
+        scaled: Whether gradient scalers apply. Under `embed` the host does the scaling.
+    """
+
+    __slots__ = (
+        "grads", "input_grads", "layers", "overflowed", "record", "scaled", "started_at", "states", "train",
+        "weight_grads",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        train: bool,
+        record: bool,
+        weight_grads: bool = True,
+        input_grads: bool = True,
+        scaled: bool = True,
+    ) -> None:
+        self.train = train
+        self.record = record
+        self.weight_grads = weight_grads
+        self.input_grads = input_grads
+        self.scaled = scaled
+        self.started_at = tick()
+        self.layers: list[tuple[str, Layer]] = []
+        self.states: list[tuple[Layer, dict[str, Portable]]] = []
+        self.grads: list[tuple[Layer, dict[str, Any]]] = []
+        self.overflowed: list[Layer] = []
+
+    def restore_state(self) -> None:
+        """Put back the running statistics that the forward pass has moved."""
+        for layer, before in reversed(self.states):
+            now = export_named(layer.variables().state)
+            layer.write({name: old for name, old in before.items() if name in now and _moved(old, now[name])})
+
+    def check_fresh(self) -> None:
+        for prefix, layer in self.layers:
+            for weight in layer.weights.values():
+                if weight.changed_at > self.started_at:
+                    raise StateError(
+                        f"the weights of {layer.label(prefix)} were updated after begin_update, so this backprop "
+                        "is stale. Call backprop before finish_update or set_params, or run begin_update again."
+                    )
+
+    def commit(self) -> None:
+        """Add this pass's gradients to the layers', now that nothing can fail."""
+        for layer in self.overflowed:
+            layer.overflowed = True
+        if not self.overflowed:
+            for layer, grads in self.grads:
+                with layer.lock:
+                    layer.grads = add_grads(layer.grads, grads)
+        self.grads = []
+
+
+def _moved(before: Portable, after: Portable) -> bool:
+    return before.shape == after.shape and on_host(before).tobytes() != on_host(after).tobytes()
+
+
+def add_grads(total: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
+    # Never in place: frameworks hand out one array as the gradient of several things.
+    if not total:
+        return more
+    return total | {name: total[name] + grad if name in total else grad for name, grad in more.items()}
+
+
+def admit_inputs(layer: Layer, exported: list[Portable], placement: Placement, private: bool) -> list[Any]:
+    """Return a layer's inputs in its framework, on its device, with floats in its weights' dtype."""
+    device, floats = placement
+    dtypes = None
+    if floats:
+        dtypes = [a.dtype if a.dtype in floats or not is_float(a.dtype) else floats[0] for a in exported]
+    return admit(exported, layer.framework, device, private, dtypes)
+
+
+def _describe(exported: Sequence[Portable]) -> str:
+    shown = [f"{array.dtype} {array.shape}" for array in exported[:4]]
+    return ", ".join(shown + ["..."] * (len(exported) > 4)) or "no arrays"
+
+
+def run_layer(layer: Layer, X: Any, run: Pass, prefix: str) -> tuple[Any, Backward | None]:
+    """Return the layer's native output, not yet copied, and the function from its gradient to `X`'s."""
+    hooks, handle, plugin = layer.hooks, layer.handle, layer.framework.plugin
+    exported: list[Portable] = []
+    try:
+        arrays, structure = flatten(X)
+        exported = export_tree(arrays, structure, "X")
+        placement = hooks.get_placement(handle)
+        inputs = admit_inputs(layer, exported, placement, run.record or plugin.mutable)
+        precision = layer.precision(placement.device) if layer.options.mixed_precision else None
+        wanted = None
+        if run.record:
+            # Past the first layer, earlier ones need the gradient even if the caller does not.
+            flows = run.input_grads or bool(run.layers)
+            wanted = Wanted(tuple([flows and is_differentiable(a.dtype) for a in exported]), run.weight_grads)
+        with layer.lock:
+            if run.record or run.train:
+                _prepare(layer, run, prefix)
+            outputs, output_structure, residuals = hooks.forward(
+                handle, inputs, structure.as_call(plugin.unpacks_inputs), run.train, wanted, precision
+            )
+        Y = output_structure.unflatten(outputs)
+        if not run.record:
+            return Y, None
+        specs = [(a.shape, a.dtype) for a in export_tree(outputs, output_structure, "Y")]
+    except Exception as error:
+        advice = "Check that this layer takes such an input: the model's, or the previous layer's output."
+        raise with_context(error, f"{layer.label(prefix)} failed on {_describe(exported)}", advice) from error
+    pending = [residuals]
+
+    def backward(dY: Any) -> Any:
+        scaler = layer.scaler if run.scaled else None
+        try:
+            grads = _admit_grads(layer, dY, output_structure, specs, placement.device, scaler)
+            if not pending:
+                raise StateError("its backward pass has already run. Call begin_update again.")
+            scale = scaler.scale if scaler else 1.0
+            with layer.lock:
+                input_grads, weight_grads = hooks.backward(handle, pending.pop(), grads, scale)
+            if scaler:
+                input_grads, weight_grads = _unscale(layer, input_grads, weight_grads, scale, run)
+        except Exception as error:
+            raise with_context(error, f"backprop failed in {layer.label(prefix)}") from error
+        run.grads.append((layer, weight_grads))
+        return structure.mirror(input_grads)
+
+    return Y, backward
+
+
+def _prepare(layer: Layer, run: Pass, prefix: str) -> None:
+    run.layers.append((prefix, layer))
+    state = layer.variables().state
+    if run.train and state:
+        plugin = layer.framework.plugin
+        copies = {
+            name: private_copy(array, array.dtype, plugin) for name, array in export_named(state).items()
+        }
+        run.states.append((layer, copies))
+
+
+def _admit_grads(
+    layer: Layer, dY: Any, structure: Structure, specs: list[Any], device: str, scaler: GradScaler | None
+) -> list[Any]:
+    grads = structure.match(dY, "dY")
+    given = [
+        index for index, grad in enumerate(grads) if grad is not None and is_differentiable(specs[index][1])
+    ]
+    exported = export([grads[index] for index in given])
+    for index, grad in zip(given, exported, strict=True):
+        shape, dtype = specs[index]
+        if grad.shape != shape or (grad.dtype.kind == "c" and dtype.kind != "c"):
+            name = show_path("dY", structure.paths()[index])
+            raise ShapeError(
+                f"{name} has shape {grad.shape} ({grad.dtype}), and the output it belongs to has shape "
+                f"{shape} ({dtype}). Pass a gradient like the output; this backprop can still be called."
+            )
+    admitted = admit(exported, layer.framework, device, True, [specs[index][1] for index in given])
+    result: list[Any] = [None] * len(grads)
+    for index, grad in zip(given, admitted, strict=True):
+        result[index] = grad * scaler.scale if scaler else grad
+    return result
+
+
+def _unscale(
+    layer: Layer, input_grads: list[Any], weight_grads: dict[str, Any], scale: float, run: Pass
+) -> tuple[list[Any], dict[str, Any]]:
+    with np.errstate(invalid="ignore", over="ignore"):
+        input_grads = [None if grad is None else grad * (1 / scale) for grad in input_grads]
+        weight_grads = {name: grad * (1 / scale) for name, grad in weight_grads.items()}
+        every = [grad for grad in input_grads if grad is not None] + list(weight_grads.values())
+        if not every or math.isfinite(layer.hooks.gradient_norm(every)):
+            return input_grads, weight_grads
+    run.overflowed.append(layer)
+    return [None] * len(input_grads), {}

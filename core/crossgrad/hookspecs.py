@@ -1,0 +1,310 @@
+"""The hooks that plugins implement. These docstrings are the contract.
+
+Each framework has its own plugin manager, so a hook only sees its own framework's handles. An
+implementation may take any subset of the arguments. Returning None declines, and the core's default
+answers instead, so a hook that works in place returns True. A hook leaves modes, flags and thread
+counts as it found them, also when it raises.
+
+A *portable* array is a `numpy.ndarray` if the data is on the CPU, and a `DeviceArray` otherwise.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+    from pathlib import Path
+
+    from ._arrays import NDArray, Portable
+    from ._contract import (
+        Compile,
+        Handle,
+        NativeOptimizer,
+        Placement,
+        Precision,
+        Side,
+        Variables,
+        Wanted,
+        Widths,
+    )
+    from ._rules import Rule, Slots, Stepper
+    from ._tree import Structure
+    from .embedding import Guest
+
+hookimpl = pluggy.HookimplMarker("crossgrad")
+_hookspec = pluggy.HookspecMarker("crossgrad")(firstresult=True)
+
+
+@_hookspec
+def convert_outputs(arrays: Sequence[Any]) -> list[Portable] | None:
+    """Make this framework's arrays portable, without copying where that is possible.
+
+    The results hold the values that `print` shows, are detached from any graph, and are fully
+    computed. A view that nobody may write to must be flagged read-only. Raise `ConversionError`
+    for strings and for ragged or sparse arrays; the core adds the position.
+
+    Default: the arrays are NumPy's.
+    """
+
+
+@_hookspec
+def convert_inputs(arrays: Sequence[Portable], device: str | None, for_model: bool) -> list[Any] | None:
+    """Turn portable arrays into this framework's, with the same shapes, dtypes and values.
+
+    The core has already copied whatever the `Plugin` declaration says cannot be borrowed, and
+    whatever must be private, so borrow the buffer. Raise `ConversionError`, naming the dtype, for
+    one that the framework lacks.
+
+    Args:
+        arrays: The arrays.
+        device: Where the results must be. None leaves each where it is.
+        for_model: True unless `cg.convert` is calling. Integers that fit may then be narrowed, if
+            the framework lacks their dtype.
+
+    Default: the arrays are NumPy's.
+    """
+
+
+@_hookspec
+def adapt(native: Any, params: Any, compile: Compile) -> Handle | None:
+    """Return a handle for a model or a function, or decline. Called by `cg.wrap`.
+
+    Args:
+        native: The user's object, to be trained in place.
+        params: None, or a function's weights, as arrays of any framework: see `FunctionParams`.
+        compile: True to trace or raise, False to run eagerly, `"auto"` to do what is fastest.
+    """
+
+
+@_hookspec
+def forward(
+    handle: Handle,
+    inputs: list[Any],
+    structure: Structure,
+    train: bool,
+    wanted: Wanted | None,
+    precision: Precision,
+) -> tuple[list[Any], Structure, Any] | None:
+    """Run the handle once, building it first if it is lazy. Return `(*flatten(output), residuals)`.
+
+    The residuals are whatever `backward` needs. They belong to this call alone, and dropping them
+    frees them. The core copies the outputs before anyone can write to them, and never runs one
+    handle in two threads at once.
+
+    Args:
+        handle: What `adapt` returned.
+        inputs: This framework's arrays, on the handle's device. If the framework is mutable they
+            are private, and the model may write to them.
+        structure: `args, kwargs = structure.unflatten(inputs)`.
+        train: Training mode: dropout is on and running statistics move.
+        wanted: The gradients that `backward` must give. None if it will not be called.
+        precision: The dtype to compute in. Weights stay as they are, and outputs in that dtype
+            are returned as float32.
+    """
+
+
+@_hookspec
+def backward(
+    handle: Handle, residuals: Any, grads: list[Any], loss_scale: float
+) -> tuple[list[Any], dict[str, Any]] | None:
+    """Return the gradients of the inputs, as a list, and of the weights, by name.
+
+    Called at most once for a `forward`, whose pass it must not run again. An input that is not
+    wanted or not used gets None. A weight that is frozen or not used is left out. Gradients are
+    dense and support `+`, and `*` by a float. The core never writes to them. Complex gradients
+    follow torch's convention.
+
+    Args:
+        handle: What `adapt` returned.
+        residuals: What `forward` returned.
+        grads: For each output, a private array of its shape and dtype, or None. All may be None.
+        loss_scale: The factor that `grads` carry. A loss that the layer adds itself, such as a
+            regularizer, must be multiplied by it.
+    """
+
+
+@_hookspec
+def get_variables(handle: Handle) -> Variables | None:
+    """Return the weights and state as they are now, without copying. Called in every step.
+
+    Names follow the model's structure, never the order in which its parts were created.
+
+    Default: there are none.
+    """
+
+
+@_hookspec
+def set_variables(handle: Handle, values: Mapping[str, Any]) -> bool | None:
+    """Overwrite some weights or state in the native object, and return True.
+
+    The core has checked names, shapes and dtypes. The values are this framework's arrays, on the
+    handle's device, and are private, so the handle may keep them.
+    """
+
+
+@_hookspec
+def get_placement(handle: Handle) -> Placement | None:
+    """Return the handle's device and dtypes. Called before every `forward`, so keep it quick.
+
+    Default: read from the variables.
+    """
+
+
+@_hookspec
+def get_widths(handle: Handle) -> Widths | None:
+    """Return the widths that the handle is sure of, from which its neighbours infer theirs.
+
+    Default: unknown.
+    """
+
+
+@_hookspec
+def initialize(
+    handle: Handle, inputs: list[Any] | None, structure: Structure | None, widths: Widths
+) -> bool | None:
+    """Build what is lazy, and leave existing weights and state alone. Called by `model.initialize`.
+
+    Only needed where a `forward` in inference mode, which follows if there is a sample, is not enough.
+
+    Args:
+        handle: What `adapt` returned.
+        inputs: A sample, as for `forward`, or None.
+        structure: As for `forward`, or None.
+        widths: What the neighbouring layers and the sample's labels suggest.
+    """
+
+
+@_hookspec
+def create_optimizer(
+    handle: Handle, rule: Rule, names: Sequence[str], slots: Sequence[Slots]
+) -> Stepper | None:
+    """Return a function `(grads, step)` that applies `rule` to the named weights, in place.
+
+    It must give what `rule.apply` gives, and not write to `grads`. `slots[i].arrays` holds the
+    state of `names[i]`, as arrays of this framework. The function keeps them current, and may
+    replace them with anything that `convert_outputs` reads. Another function may share the slots.
+    The core reuses the function until the weights' owners, the placement or the slots are replaced.
+
+    Default: `rule.apply` on NumPy, through the variables.
+    """
+
+
+@_hookspec
+def adapt_optimizer(handle: Handle, optimizer: Any) -> NativeOptimizer | None:
+    """Adapt what the function given as `wrap(optimizer=...)` returned. The handle is built by then."""
+
+
+@_hookspec
+def gradient_norm(arrays: Sequence[Any]) -> float | None:
+    """Return the 2-norm of all the arrays together, for clipping and to detect overflow.
+
+    Sum in float32 or wider. The result is infinite or NaN if any element is.
+
+    Default: on NumPy.
+    """
+
+
+@_hookspec
+def list_devices() -> list[str] | None:
+    """Return the devices that are present, as `"cpu"`, `"gpu:N"` and `"mps"`.
+
+    Default: the CPU.
+    """
+
+
+@_hookspec
+def to_device(handle: Handle, device: str) -> bool | None:
+    """Move the weights and state to one of `list_devices()`, and return True.
+
+    The core moves gradients and the shared optimizer's state. A native optimizer's state is
+    restored afterwards with `set_state`.
+
+    Default: CPU only.
+    """
+
+
+@_hookspec
+def seed(value: int) -> bool | None:
+    """Seed the framework's global generators. Called by `cg.seed`, or on loading after it."""
+
+
+@_hookspec
+def get_random_state(handle: Handle) -> Mapping[str, NDArray] | None:
+    """Return a copy of all that decides the handle's next random draws, such as dropout masks.
+
+    Default: nothing, for a framework that draws nothing or hides its state.
+    """
+
+
+@_hookspec
+def set_random_state(handle: Handle, state: Mapping[str, NDArray]) -> bool | None:
+    """Restore what `get_random_state` gave, perhaps in another process, and return True."""
+
+
+@_hookspec
+def copy(handle: Handle, memo: dict[int, Any]) -> Handle | None:
+    """Return a handle on an independent copy of the model. `memo` is `copy.deepcopy`'s.
+
+    Default: `adapt` on deep copies of `handle.native` and `handle.params`.
+    """
+
+
+@_hookspec
+def serialize(handle: Handle) -> Mapping[str, Any] | None:
+    """Return the handle's part of a checkpoint: arrays of any framework, by name, not copied.
+
+    Weights and state go under their own names. Loading checks a file against these names,
+    shapes and dtypes.
+
+    Default: the weights and the state.
+    """
+
+
+@_hookspec
+def deserialize(handle: Handle, arrays: Mapping[str, Any]) -> bool | None:
+    """Load some of what `serialize` gave, checked and converted as for `set_variables`. Return True.
+
+    Default: `set_variables`.
+    """
+
+
+@_hookspec
+def read_native(handle: Handle, path: Path) -> Mapping[str, Any] | None:
+    """Read the framework's own weights file, or decline if its content is something else.
+
+    Return arrays of any framework under the variables' names, with entries that match nothing
+    under the file's names. Do not change the handle, and never run code from the file.
+    """
+
+
+@_hookspec
+def write_native(handle: Handle, path: Path) -> bool | None:
+    """Write the framework's own weights file to `path`, whatever its suffix, and return True."""
+
+
+@_hookspec
+def resize(handle: Handle, side: Side, width: int) -> bool | None:
+    """Resize the first (`"input"`) or last (`"output"`) linear layer in place, and return True.
+
+    Weights keep their names, and the entries that remain keep their values and positions: see
+    `overlay`. The core resizes the optimizer's state to match. If the model cannot be resized,
+    raise `NotSupportedError` with the reason, before changing anything.
+    """
+
+
+@_hookspec
+def embed(guest: Guest) -> Any:
+    """Return a layer of this framework that runs `guest`. Called by `cg.embed`."""
+
+
+@_hookspec
+def array_ops() -> Any:
+    """Return this framework's primitives, from which the core composes `cg.get_ops(...)`."""
+
+
+@_hookspec
+def demo_stage(n_in: int, n_out: int) -> Any:
+    """Return a small native model, a hidden layer with its activation, for `crossgrad demo`."""

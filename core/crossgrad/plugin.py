@@ -1,0 +1,70 @@
+"""The public API for plugin authors. The hooks themselves are specified in `crossgrad.hookspecs`."""
+
+from ._arrays import (
+    DeviceArray,
+    DType,
+    NDArray,
+    Portable,
+    aligned_empty,
+    device_of,
+    is_differentiable,
+    is_float,
+    numpy_dtype,
+    on_host,
+    overlay,
+)
+from ._contract import Compile, Handle, NativeOptimizer, Placement, Precision, Side, Variables, Wanted, Widths
+from ._convert import convert, export, to_numpy
+from ._declaration import API_VERSION, Plugin
+from ._errors import suggest, type_name, with_context
+from ._model import wrapper_for
+from ._params import FunctionParams
+from ._rules import AdamRule, AverageRule, Rule, SGDRule, Slots, Step, Stepper
+from ._tree import ONE_ARRAY, Structure, flatten, is_array, map_arrays
+from .hookspecs import hookimpl
+
+__all__ = [
+    "API_VERSION",
+    "ONE_ARRAY",
+    "AdamRule",
+    "AverageRule",
+    "Compile",
+    "DType",
+    "DeviceArray",
+    "FunctionParams",
+    "Handle",
+    "NDArray",
+    "NativeOptimizer",
+    "Placement",
+    "Plugin",
+    "Portable",
+    "Precision",
+    "Rule",
+    "SGDRule",
+    "Side",
+    "Slots",
+    "Step",
+    "Stepper",
+    "Structure",
+    "Variables",
+    "Wanted",
+    "Widths",
+    "aligned_empty",
+    "convert",
+    "device_of",
+    "export",
+    "flatten",
+    "hookimpl",
+    "is_array",
+    "is_differentiable",
+    "is_float",
+    "map_arrays",
+    "numpy_dtype",
+    "on_host",
+    "overlay",
+    "suggest",
+    "to_numpy",
+    "type_name",
+    "with_context",
+    "wrapper_for",
+]

@@ -1,0 +1,20 @@
+"""PyTorch for crossgrad. Importing this module does not import torch."""
+
+from crossgrad.plugin import Plugin, wrapper_for
+
+PyTorchWrapper = wrapper_for("torch")
+
+plugin = Plugin(
+    module="torch",
+    hooks=(
+        "crossgrad_torch._arrays",
+        "crossgrad_torch._model",
+        "crossgrad_torch._optimizers",
+        "crossgrad_torch._files",
+        "crossgrad_torch._resize",
+    ),
+    array_types=("torch.Tensor",),
+    model_types=("torch.nn.Module",),
+    mixed_precision=True,
+    layers={"PyTorchWrapper.v1": PyTorchWrapper},
+)

@@ -1,0 +1,125 @@
+"""Tensors to and from portable arrays, and torch's devices."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from crossgrad import ConversionError
+from crossgrad.plugin import DeviceArray, DType, NDArray, Plugin, Portable, hookimpl, numpy_dtype
+
+_SAME_WIDTH = {1: (torch.uint8, np.uint8), 2: (torch.int16, np.int16)}
+
+
+@functools.cache
+def to_numpy_dtype(dtype: torch.dtype) -> DType:
+    try:
+        return numpy_dtype(str(dtype).removeprefix("torch."))
+    except (TypeError, AttributeError):
+        raise ConversionError(
+            f"the torch dtype {dtype} has no counterpart in NumPy. Cast it first."
+        ) from None
+
+
+@functools.cache
+def to_torch_dtype(dtype: DType) -> torch.dtype:
+    found = getattr(torch, dtype.name, None)
+    if not isinstance(found, torch.dtype):
+        raise ConversionError(f"torch has no dtype {dtype}. Cast the array first.")
+    return found
+
+
+@functools.cache
+def device_name(device: torch.device) -> str:
+    return f"gpu:{device.index or 0}" if device.type == "cuda" else device.type
+
+
+def torch_device(name: str) -> torch.device:
+    return torch.device(name.replace("gpu", "cuda"))
+
+
+class TorchDeviceArray(DeviceArray):
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__(tensor.contiguous(), to_numpy_dtype(tensor.dtype), device_name(tensor.device))
+
+    def __dlpack__(self, **options: Any) -> Any:
+        if not self.array.is_cuda:
+            return self.array.__dlpack__(**options)
+        with torch.cuda.device(self.array.device):  # torch exports only from the current device
+            return self.array.__dlpack__(**options)
+
+    def astype(self, dtype: DType) -> DeviceArray:
+        return TorchDeviceArray(self.array.to(to_torch_dtype(dtype), copy=True))
+
+    def to_numpy(self) -> NDArray:
+        return _host_view(self.array.cpu())
+
+    def can_lend(self, plugin: Plugin) -> bool:
+        return self.array.data_ptr() % plugin.alignment == 0
+
+
+def _host_view(tensor: torch.Tensor) -> NDArray:
+    dtype = to_numpy_dtype(tensor.dtype)
+    if dtype.isbuiltin == 1:
+        return tensor.numpy()
+    return tensor.view(_SAME_WIDTH[dtype.itemsize][0]).numpy().view(dtype)
+
+
+def _export(tensor: torch.Tensor) -> Portable:
+    if tensor.is_cpu:
+        try:
+            return tensor.numpy(force=True)
+        except (TypeError, RuntimeError):  # a dtype or layout that NumPy lacks
+            pass
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise ConversionError(
+            "a sparse or nested torch tensor is no dense array. Make it dense or pad it first."
+        )
+    if tensor.is_meta:
+        raise ConversionError("a torch tensor on the meta device has no values. Load the weights first.")
+    plain = tensor.detach().resolve_conj().resolve_neg()  # DLPack would drop both bits
+    return _host_view(plain) if plain.is_cpu else TorchDeviceArray(plain)
+
+
+def _import(array: Portable) -> torch.Tensor:
+    if isinstance(array, np.ndarray):
+        try:
+            return torch.from_numpy(array)
+        except TypeError:
+            dtype = to_torch_dtype(array.dtype)
+            same_width = _SAME_WIDTH[array.itemsize][1] if array.itemsize < 4 else array.dtype.name
+            return torch.from_numpy(array.view(same_width)).view(dtype)
+    return array.array if isinstance(array, TorchDeviceArray) else torch.from_dlpack(array)
+
+
+@hookimpl
+def convert_outputs(arrays: Sequence[torch.Tensor]) -> list[Portable]:
+    return [_export(tensor) for tensor in arrays]
+
+
+@hookimpl
+def convert_inputs(arrays: Sequence[Portable], device: str | None, for_model: bool) -> list[torch.Tensor]:
+    if for_model and torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):  # tensors made in that mode can never enter a graph
+            return convert_inputs(arrays, device, for_model)
+    tensors = [_import(array) for array in arrays]
+    if device is None:
+        return tensors
+    if device == "cpu":
+        return [tensor if tensor.is_cpu else tensor.cpu() for tensor in tensors]
+    return [tensor.to(torch_device(device)) for tensor in tensors]
+
+
+@hookimpl
+def list_devices() -> list[str]:
+    gpus = [f"gpu:{index}" for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
+    return ["cpu", *gpus, *(["mps"] if torch.backends.mps.is_available() else [])]
+
+
+@hookimpl
+def array_ops() -> Any:
+    from ._ops import primitives
+
+    return primitives()

@@ -1,0 +1,63 @@
+"""torch's own weights files."""
+
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from crossgrad import CheckpointError
+from crossgrad.plugin import hookimpl, type_name
+
+from ._handle import TorchHandle
+
+_ZIP = b"PK\x03\x04"
+_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+
+
+def _is_torch_file(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(512)
+    return (start.startswith(_ZIP) and b"data.pkl" in start) or (
+        start[:1] == b"\x80" and _LEGACY_MAGIC in start[:32]
+    )
+
+
+@hookimpl
+def read_native(handle: TorchHandle, path: Path) -> Mapping[str, Any] | None:
+    if not _is_torch_file(path):
+        return None
+    try:
+        with path.open("rb") as file:  # given a path, torch would choose a reader by its suffix
+            loaded = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise CheckpointError(
+            "it holds pickled objects besides tensors, and loading those would run code. "
+            "Save the weights alone: torch.save(module.state_dict(), path)"
+        ) from error
+    except Exception as error:
+        raise CheckpointError(f"it is a damaged torch file: {error}") from error
+    if not isinstance(loaded, Mapping):
+        raise CheckpointError(f"it holds a {type_name(loaded)}, not a state_dict")
+    if others := [key for key, value in loaded.items() if not isinstance(value, torch.Tensor)]:
+        raise CheckpointError(
+            f"it is no plain state_dict: {others[:5]} are not tensors. Save the weights alone: "
+            "torch.save(module.state_dict(), path)"
+        )
+    variables = handle.variables()
+    own = {*variables.params, *variables.state}
+    if own.isdisjoint(loaded):  # DistributedDataParallel's prefix, on either side
+        if all(key.startswith("module.") for key in loaded):
+            return {key.removeprefix("module."): value for key, value in loaded.items()}
+        if all(name.startswith("module.") for name in own):
+            return {f"module.{key}": value for key, value in loaded.items()}
+    return loaded
+
+
+@hookimpl
+def write_native(handle: TorchHandle, path: Path) -> bool:
+    weights = {name: weight.detach() for name, weight in handle.parts().weights.items()}
+    with path.open("wb") as file:
+        torch.save(weights if handle.function_params else handle.root.state_dict(), file)
+    return True

@@ -1,0 +1,238 @@
+"""Running a module or function forward and backward, and reading and setting its variables."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from crossgrad import CrossgradWarning, NotSupportedError
+from crossgrad.plugin import (
+    Compile,
+    NDArray,
+    Placement,
+    Precision,
+    Structure,
+    Variables,
+    Wanted,
+    flatten,
+    hookimpl,
+)
+
+from ._arrays import torch_device
+from ._handle import TorchHandle
+
+# The outputs, the inputs that want a gradient (or None), and the weights that do.
+Residuals = tuple[list[torch.Tensor], list[torch.Tensor | None], dict[str, torch.Tensor]]
+
+
+@hookimpl
+def adapt(native: Any, params: Any, compile: Compile) -> TorchHandle | None:
+    if not callable(native) or (isinstance(native, nn.Module) and params is not None):
+        return None
+    return TorchHandle(native, params, torch.compile(native) if compile is True else native)
+
+
+def _flipped_modules(handle: TorchHandle, train: bool) -> list[nn.Module]:
+    """Return the modules whose flag is wrong for this call. A root in train mode keeps its children's."""
+    if train and handle.root.training:
+        return []
+    return [module for module in handle.parts().modules if module.training != train]
+
+
+def _under_callers_modes() -> bool:
+    return torch.is_inference_mode_enabled() or any(map(torch.is_autocast_enabled, ("cpu", "cuda", "mps")))
+
+
+@contextlib.contextmanager
+def _own_modes(handle: TorchHandle, precision: Precision) -> Iterator[None]:
+    """Replace the autocast and inference mode that the calling thread happens to have."""
+    device_type = torch_device(handle.placement().device).type
+    dtype = getattr(torch, precision) if precision else None
+    # No cache: it would keep casts of weights that the next step changes.
+    with (
+        torch.inference_mode(False),
+        torch.autocast(device_type, dtype, bool(precision), cache_enabled=False),
+    ):
+        yield
+
+
+@hookimpl
+def forward(
+    handle: TorchHandle,
+    inputs: list[torch.Tensor],
+    structure: Structure,
+    train: bool,
+    wanted: Wanted | None,
+    precision: Precision,
+) -> tuple[list[Any], Structure, Residuals | None]:
+    if precision is None and not _under_callers_modes():
+        return _forward(handle, inputs, structure, train, wanted)
+    with _own_modes(handle, precision):
+        return _forward(handle, inputs, structure, train, wanted, precision)
+
+
+def _forward(
+    handle: TorchHandle,
+    inputs: list[torch.Tensor],
+    structure: Structure,
+    train: bool,
+    wanted: Wanted | None,
+    precision: Precision = None,
+) -> tuple[list[Any], Structure, Residuals | None]:
+    flipped = _flipped_modules(handle, train)
+    grad_mode = torch.set_grad_enabled(wanted is not None)
+    try:
+        for module in flipped:
+            vars(module)["training"] = train  # Module.__setattr__ is slow, and train() would recurse
+        leaves: list[torch.Tensor | None] = []
+        if wanted is not None:
+            leaves = [
+                x.requires_grad_() if flag else None for x, flag in zip(inputs, wanted.inputs, strict=True)
+            ]
+            # torch refuses in-place operations on a leaf, and a model may start with one.
+            inputs = [x.clone() if x.requires_grad else x for x in inputs]
+        args, kwargs = structure.unflatten(inputs)
+        if handle.params is not None:
+            args = (handle.params, *args)
+        outputs, output_structure = flatten(handle.call(*args, **kwargs))
+        if precision:
+            low = getattr(torch, precision)
+            outputs = [y.float() if getattr(y, "dtype", None) is low else y for y in outputs]
+    finally:
+        grad_mode.__exit__(None, None, None)
+        for module in flipped:
+            vars(module)["training"] = not train
+    if wanted is None:
+        return outputs, output_structure, None
+    weights = handle.parts().weights
+    if not handle.checked_for_strays:
+        _check_graph(handle, outputs, [*weights.values(), *leaves])
+    trained = (
+        {name: weight for name, weight in weights.items() if weight.requires_grad} if wanted.weights else {}
+    )
+    return outputs, output_structure, (outputs, leaves, trained)
+
+
+def _check_graph(handle: TorchHandle, outputs: list[Any], known: list[Any]) -> None:
+    """Look once for what would lose a gradient without a word."""
+    if not all(isinstance(output, torch.Tensor) for output in outputs):
+        raise NotSupportedError(
+            "it returned an array that is no torch tensor, so no gradient can pass through"
+        )
+    known_ids, seen, strays = set(map(id, known)), set(), 0
+    nodes = [output.grad_fn for output in outputs]
+    while nodes:
+        node = nodes.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            if type(node).__name__ == "CheckpointFunctionBackward":
+                raise NotSupportedError("reentrant checkpointing hides gradients. Pass use_reentrant=False.")
+            leaf = getattr(node, "variable", None)
+            strays += isinstance(leaf, nn.Parameter) and id(leaf) not in known_ids
+            nodes += [following for following, _ in node.next_functions]
+    handle.checked_for_strays = True
+    if strays:
+        warnings.warn(
+            f"This torch layer uses {strays} parameter(s) that are not its own, and they will not be trained or "
+            "saved. Register them in the module, pass them in `params`, or freeze them with requires_grad_(False).",
+            CrossgradWarning,
+            stacklevel=1,
+        )
+
+
+@hookimpl
+def backward(
+    handle: TorchHandle, residuals: Residuals, grads: list[torch.Tensor | None], loss_scale: float
+) -> tuple[list[Any], dict[str, Any]]:
+    if _under_callers_modes():
+        with _own_modes(handle, None):
+            return _backward(residuals, grads)
+    return _backward(residuals, grads)
+
+
+def _backward(residuals: Residuals, grads: list[torch.Tensor | None]) -> tuple[list[Any], dict[str, Any]]:
+    outputs, leaves, weights = residuals
+    roots = [(y, dy) for y, dy in zip(outputs, grads, strict=True) if dy is not None and y.requires_grad]
+    weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
+    sources = [*weights.values(), *(leaf for leaf in leaves if leaf is not None)]
+    if not roots or not sources:
+        return [None] * len(leaves), {}
+    ys, dys = zip(*roots, strict=True)
+    found = torch.autograd.grad(ys, sources, dys, allow_unused=True)
+    of_inputs = iter(found[len(weights) :])
+    return [None if leaf is None else next(of_inputs) for leaf in leaves], {
+        name: grad.to_dense() if grad.is_sparse else grad
+        for name, grad in zip(weights, found, strict=False)
+        if grad is not None
+    }
+
+
+@hookimpl
+def get_variables(handle: TorchHandle) -> Variables:
+    return handle.variables()
+
+
+@hookimpl
+def get_placement(handle: TorchHandle) -> Placement:
+    return handle.placement()
+
+
+@hookimpl
+def set_variables(handle: TorchHandle, values: Mapping[str, torch.Tensor]) -> bool:
+    variables = handle.variables()
+    with torch.no_grad():
+        for name, value in values.items():
+            if name in variables.params:
+                variables.params[name].copy_(value)
+            else:
+                # Through `data`, as batch norm itself does, so that a waiting backward pass stays valid.
+                variables.state[name].data.copy_(value)
+    return True
+
+
+@hookimpl
+def to_device(handle: TorchHandle, device: str) -> bool:
+    handle.root.to(torch_device(device))
+    for weight in handle.function_params.arrays.values() if handle.function_params else ():
+        weight.data = weight.data.to(torch_device(device))
+    handle.idle_device = device
+    return True
+
+
+@hookimpl
+def seed(value: int) -> bool:
+    torch.manual_seed(value)
+    return True
+
+
+@hookimpl
+def get_random_state(handle: TorchHandle) -> dict[str, NDArray]:
+    state = {"cpu": torch.get_rng_state().numpy()}
+    device = torch_device(handle.placement().device)
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device).numpy()
+    return state
+
+
+@hookimpl
+def set_random_state(handle: TorchHandle, state: Mapping[str, NDArray]) -> bool:
+    torch.set_rng_state(torch.tensor(state["cpu"]))
+    device = torch_device(handle.placement().device)
+    if device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(torch.tensor(state[device.type]), device)
+    return True
+
+
+@hookimpl
+def demo_stage(n_in: int, n_out: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(n_in, n_out), nn.ReLU())
+
+
+@hookimpl
+def embed(guest: Any) -> nn.Module:
+    from ._embed import make_layer
+
+    return make_layer(guest)

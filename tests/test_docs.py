@@ -1,0 +1,110 @@
+"""Runs the Python blocks of every page and README.
+
+A page's blocks run in order, in one namespace, in a temporary folder. `<!-- needs: torch, jax -->` names the
+page's modules, and `<!-- not run: reason -->` on the line before a block leaves that block out.
+All pages share this process, so that each framework is imported once.
+"""
+
+import os
+import re
+import runpy
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PATTERNS = ("*.md", "docs/**/*.md", "plugins/*/README.md", "examples/**/README.md")
+FENCE = re.compile(r"\s*(?P<marks>`{3,}|~{3,})\s*(?P<language>\w*)")
+NEEDS = re.compile(r"^\s*<!-- needs:(.*?)-->\s*$", re.MULTILINE)
+NOT_RUN = re.compile(r"\s*<!-- not run: \S.*-->")
+
+
+def script_of(text):
+    """Return a page's code, each line where the page has it, so that a traceback points into the page."""
+    lines = text.splitlines()
+    script = [""] * len(lines)
+    opened, start = None, 0
+    for number, line in enumerate(lines):
+        if opened is None:
+            opened, start = FENCE.match(line), number
+        elif line.strip() == opened["marks"]:
+            if opened["language"] in ("python", "py") and not (start and NOT_RUN.match(lines[start - 1])):
+                block = "".join(f"{each}\n" for each in lines[start + 1 : number])
+                script[start + 1 : number] = textwrap.dedent(block).splitlines()
+            opened = None
+    if opened:
+        raise ValueError(f"the block at line {start + 1} is never closed")
+    return "\n".join(script) + "\n"
+
+
+def needs_of(text):
+    return [module for listed in NEEDS.findall(text) for module in listed.replace(",", " ").split()]
+
+
+def pages():
+    for path in sorted(path for pattern in PATTERNS for path in ROOT.glob(pattern)):
+        text = path.read_text(encoding="utf-8")
+        if script_of(text).strip():
+            marks = pytest.mark.needs(*needs_of(text))
+            yield pytest.param(path, id=path.relative_to(ROOT).as_posix(), marks=marks)
+
+
+def run_page(path, folder):
+    """Run a page as a script in `folder`, then undo what it did to the environment and to imports."""
+    script = folder / f"page_{path.stem}.py"
+    script.write_text(script_of(path.read_text(encoding="utf-8")), encoding="utf-8")
+    environment = dict(os.environ)
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(folder)
+            patch.syspath_prepend(folder)
+            patch.setattr(sys, "argv", [str(script)])
+            runpy.run_path(str(script), run_name="__main__")
+    finally:
+        os.environ.clear()
+        os.environ.update(environment)
+        for name in {each.stem for each in folder.iterdir()} & set(sys.modules):
+            if Path(getattr(sys.modules[name], "__file__", None) or "").is_relative_to(folder):
+                del sys.modules[name]
+
+
+@pytest.mark.parametrize("path", list(pages()))
+def test_page_runs(path, tmp_path):
+    run_page(path, tmp_path)
+
+
+SAMPLE = """\
+<!-- needs: torch, jax -->
+```python
+width = 3
+```
+<!-- not run: an outline -->
+```python
+width = 4
+```
+````markdown
+```python
+width = 5
+```
+````
+- In a list:
+
+    ```python title="last"
+    raise KeyError(width)
+    ```
+"""
+
+
+def test_blocks_share_a_namespace_and_fail_at_the_pages_own_line(tmp_path):
+    (tmp_path / "sample.md").write_text(SAMPLE)
+    with pytest.raises(KeyError, match="3") as caught:
+        run_page(tmp_path / "sample.md", tmp_path)
+    assert "raise KeyError" in SAMPLE.splitlines()[caught.traceback[-1].lineno]
+    assert needs_of(SAMPLE) == ["torch", "jax"]
+
+
+def test_an_unclosed_block_is_an_error():
+    with pytest.raises(ValueError, match="line 2"):
+        script_of("text\n```python\nwidth = 3\n")

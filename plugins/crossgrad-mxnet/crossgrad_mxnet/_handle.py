@@ -1,0 +1,148 @@
+"""A wrapped block or function, with a cached list of its parts that notices when they change."""
+
+import functools
+import operator
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from crossgrad import NotSupportedError
+from crossgrad.plugin import FunctionParams, Handle, Placement, Variables, is_float
+
+from ._arrays import allocate, device_name, dtype_of, is_degenerate, mx
+
+_STATISTICS = ("running_mean", "running_var", "moving_mean", "moving_var")
+_STORAGE = operator.attrgetter("_data", "_grad")
+
+
+def walk(block: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield a block and all below it, each with the prefix that `save_parameters` gives its weights."""
+    yield prefix, block
+    for name, child in block._children.items():
+        yield from walk(child, f"{prefix}{name}.")
+
+
+def own_parameters(block: Any) -> dict[str, Any]:
+    """Return a block's parameters by attribute, and those that are no attribute by their short name."""
+    found = dict(block._reg_params)
+    registered = set(found.values())
+    for name, parameter in block.params.items():
+        if parameter not in registered:
+            found.setdefault(name.removeprefix(block.params.prefix), parameter)
+    return found
+
+
+def _is_state(name: str, parameter: Any) -> bool:
+    # A norm layer declares the scale or shift that it was told not to learn as it does its statistics.
+    fixed = not parameter._differentiable and not name.endswith(("gamma", "beta"))
+    return fixed or (parameter.grad_req == "null" and name.endswith(_STATISTICS))
+
+
+def track(array: Any) -> Any:
+    """Make an array a variable of MXNet's tape, without the gradient buffer that `attach_grad` fills."""
+    mx.autograd.mark_variables([array], [allocate((1,), np.dtype(np.float32), lazily=True)])
+    return array
+
+
+def tape_name(array: Any) -> str:
+    return mx.autograd.get_symbol(array).name
+
+
+class Parts:
+    """A model's blocks, weights and state at one moment.
+
+    It reads Gluon's private tables. `collect_params` names weights by the order of their creation,
+    and is too slow for `is_current`, which runs in every call.
+    """
+
+    def __init__(self, handle: "MXNetHandle") -> None:
+        self.blocks = list(walk(handle.root)) if handle.root is not None else []
+        self.parameters: dict[str, Any] = {}
+        aliases, first_names = {}, {}
+        for prefix, block in self.blocks:
+            for key, parameter in own_parameters(block).items():
+                first = first_names.setdefault(parameter, prefix + key)
+                if first == prefix + key:
+                    self.parameters[first] = parameter
+                else:
+                    aliases[prefix + key] = first
+        ready = {name: each for name, each in self.parameters.items() if each._data is not None}
+        self.lazy = [each for each in self.parameters.values() if each._data is None]
+        for name, parameter in ready.items():
+            if len(parameter._data) > 1 or parameter._stype != "default":
+                raise NotSupportedError(
+                    f"the parameter {name!r} is sparse, or is kept on several devices. Use dense weights "
+                    "(sparse_grad=True is fine) on one device."
+                )
+
+        state = {name: each.data() for name, each in ready.items() if _is_state(name, each)}
+        if handle.function_params:
+            self.variables = Variables(handle.function_params.arrays, frozen=handle.function_params.frozen)
+        else:
+            owners = {name: each for name, each in ready.items() if name not in state}
+            self.variables = Variables(
+                {name: each.data() for name, each in owners.items()},
+                state,
+                {name for name, each in owners.items() if each.grad_req == "null"},
+                owners,
+                {alias: first for alias, first in aliases.items() if first in ready},
+                # What is still deferred after a whole forward pass is not used.
+                not self.lazy or handle.has_run,
+            )
+        weights = self.variables.params
+        self.arrays = {**weights, **state}
+        self.trainable = {name: each for name, each in weights.items() if name not in self.variables.frozen}
+        self.degenerate = any(is_degenerate(array.shape) for array in self.arrays.values())
+
+        contexts = [array.context for array in self.arrays.values()]
+        contexts += [each.list_ctx()[0] for each in self.lazy if each._deferred_init]
+        dtypes = [dtype_of(each) for each in self.parameters.values() or weights.values()]
+        self.placement = Placement(
+            device_name(contexts[0]) if contexts else handle.idle_device,
+            tuple(dict.fromkeys(filter(is_float, dtypes))),
+        )
+
+        tables = [table for _, block in self.blocks for table in (block._children, block._reg_params)]
+        self._views = [table.values() for table in tables]
+        self._contents = list(chain.from_iterable(self._views))
+        self._storage = list(chain.from_iterable(map(_STORAGE, self.parameters.values())))
+
+    def is_current(self) -> bool:
+        # Gluon replaces a parameter's lists of arrays when it is built, cast, moved, frozen or thawed.
+        storage = chain.from_iterable(map(_STORAGE, self.parameters.values()))
+        return (
+            self.variables.built
+            and list(chain.from_iterable(self._views)) == self._contents
+            and all(map(operator.is_, storage, self._storage))
+        )
+
+    @functools.cached_property
+    def tape_names(self) -> dict[str, str]:
+        """What MXNet's tape calls each trainable weight."""
+        return {name: tape_name(array) for name, array in self.trainable.items()}
+
+
+def _trainable(array: Any) -> Any:
+    return track(array) if is_float(dtype_of(array)) else array
+
+
+class MXNetHandle(Handle):
+    def __init__(self, native: Any, params: Any) -> None:
+        self.function_params = None if params is None else FunctionParams(params, "mxnet", _trainable)
+        super().__init__(native, self.function_params and self.function_params.tree())
+        self.root = native if isinstance(native, mx.gluon.Block) else None
+        self.idle_device = "cpu"  # where a model without arrays computes
+        self.has_run = False
+        self.warned_of_strays = False
+        self._parts: Parts | None = None
+
+    def parts(self) -> Parts:
+        parts = self._parts
+        if parts is None or not parts.is_current():
+            parts = self._parts = Parts(self)
+        return parts
+
+    def forget_parts(self) -> None:
+        self._parts = None

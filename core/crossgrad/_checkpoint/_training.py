@@ -1,0 +1,211 @@
+"""What `optimizer=` adds to a checkpoint: all else that decides the next steps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any
+
+from .._arrays import NDArray
+from .._convert import numpy_copies
+from .._errors import with_context
+from .._layer import Layer
+from .._optimizers import Optimizer
+from .._rules import AdamRule, Slots
+from .._update import Layers
+from .._variables import Entry, index_variables
+from .._weights import Weight
+from ._manifest import AVERAGES, NATIVE_OPTIMIZER, RANDOM, RESERVED, SLOTS
+from ._match import names
+from ._reader import Source
+from ._save import framework_name
+from ._undo import Undo, adopt
+
+if TYPE_CHECKING:
+    from .._model import Model
+
+_SCALER_FIELDS = ("scale", "good_steps", "skipped")
+
+
+def _kind(optimizer: Optimizer) -> str:
+    return "Adam" if isinstance(optimizer.rule, AdamRule) else "SGD"
+
+
+def _prefixed(prefix: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    return {prefix + name: array for name, array in arrays.items()}
+
+
+def _steps_natively(layer: Layer) -> bool:
+    # Frameworks refuse to make an optimizer for no weights, and training never asks them to.
+    variables = layer.variables()
+    trainable = variables.built and any(name not in variables.frozen for name in variables.params)
+    return layer.native_optimizer is not None or (layer.options.optimizer is not None and trainable)
+
+
+def gather_training(model: Model, layers: Layers, optimizer: Optimizer) -> tuple[dict[str, Any], Any]:
+    """Return the live arrays of the training state, and the manifest's `training` entry."""
+    arrays: dict[str, Any] = {}
+    updates, native_optimizers, scalers = {}, [], {}
+    slot_names = optimizer.rule.slot_names
+    for name, entry in index_variables(layers).params.items():
+        weight = entry.layer.weights[entry.name]
+        if (slots := weight.slots.get(optimizer)) and slots.updates:
+            updates[name] = slots.updates
+            arrays |= {f"{SLOTS}{name}/{slot}": slots.arrays[slot] for slot in slot_names}
+        if (average := weight.averages.get(optimizer)) and average.arrays:
+            arrays[AVERAGES + name] = average.arrays["average"]
+    for prefix, layer in layers:
+        if _steps_natively(layer) and (native := layer.ensure_native_optimizer()):
+            native_optimizers.append(prefix)
+            arrays |= _prefixed(NATIVE_OPTIMIZER + prefix, native.get_state())
+        arrays |= _prefixed(RANDOM + prefix, layer.hooks.get_random_state(layer.handle))
+        if scaler := layer.scaler:
+            scalers[prefix] = {field: getattr(scaler, field) for field in _SCALER_FIELDS}
+    return arrays, {
+        "optimizer": _kind(optimizer),
+        "slots": list(slot_names),
+        "averages": optimizer.keeps_averages,
+        "step": model._steps.get(optimizer, 0),
+        "updates": updates,
+        "native_optimizers": native_optimizers,
+        "scalers": scalers,
+    }
+
+
+class Resume:
+    """A checked plan to restore the training state.
+
+    Attributes:
+        problems: What does not fit, and would be left out.
+    """
+
+    def __init__(
+        self, layers: Layers, optimizer: Optimizer, source: Source, loaded: Mapping[Weight, str]
+    ) -> None:
+        """`loaded` has the file's name for each weight that is being loaded. The others keep their state."""
+        self.layers, self.optimizer, self.source = layers, optimizer, source
+        self.problems: list[str] = []
+        self.saved: Mapping[str, Any] = (source.manifest or {}).get("training", {})
+        self.slots: list[tuple[Entry, Weight, dict[str, str], int]] = []
+        self.averages: list[tuple[Entry, Weight, dict[str, str], int]] = []
+        self.natives: list[tuple[str, Layer, bool]] = []
+
+        removed = [name for name in source.removed if name.startswith(RESERVED)]
+        if not self.saved:
+            self.problems.append("it holds no optimizer state. Load it without `optimizer=`")
+        elif removed:
+            self.problems.append(f"removed from the file after it was saved: {names(removed)}")
+            self.saved = {}
+        same_rule, same_averages = self._compare_settings()
+        for entry in index_variables(layers).params.values():
+            weight = entry.layer.weights[entry.name]
+            if (name := loaded.get(weight)) is not None:
+                updates = self.saved["updates"].get(name, 0) if same_rule else 0
+                slots = {slot: f"{SLOTS}{name}/{slot}" for slot in optimizer.rule.slot_names if updates}
+                fits = self._fit(entry, slots)
+                self.slots.append((entry, weight, slots if fits else {}, updates if fits else 0))
+                has_average = same_averages and AVERAGES + name in source.specs
+                average = {"average": AVERAGES + name} if has_average else {}
+                self.averages.append((entry, weight, average if self._fit(entry, average) else {}, 0))
+        for prefix, layer in layers:
+            self._plan_native(prefix, layer, [weight in loaded for weight in layer.weights.values()])
+
+    def _compare_settings(self) -> tuple[bool, bool]:
+        saved, optimizer = self.saved, self.optimizer
+        if not saved:
+            return False, False
+        slots = list(optimizer.rule.slot_names)
+        same_rule = (saved["optimizer"], saved["slots"]) == (_kind(optimizer), slots)
+        if not same_rule:
+            self.problems.append(
+                f"it holds the state of {saved['optimizer']!r}, keeping {names(saved['slots']) or 'nothing'}, "
+                f"and the optimizer given is {_kind(optimizer)!r}, keeping {names(slots) or 'nothing'}"
+            )
+        if saved["averages"] != optimizer.keeps_averages:
+            self.problems.append(
+                f"its optimizer had averages={saved['averages']}, and the one given has "
+                f"averages={optimizer.keeps_averages}"
+            )
+        return same_rule, saved["averages"] and optimizer.keeps_averages
+
+    def _fit(self, entry: Entry, stored: Mapping[str, str]) -> bool:
+        shape = tuple(entry.array.shape)
+        for name in stored.values():
+            if name not in self.source.specs or self.source.specs[name].shape != shape:
+                self.problems.append(f"it has no {name!r} of shape {shape}")
+                return False
+        return True
+
+    def _plan_native(self, prefix: str, layer: Layer, loaded: list[bool]) -> None:
+        in_file = prefix in self.saved.get("native_optimizers", ())
+        if layer.options.optimizer is None:
+            if in_file:
+                self.problems.append(
+                    f"it holds a native optimizer's state, and {layer.label(prefix)} has none"
+                )
+        elif any(loaded):
+            if in_file and not all(loaded):
+                self.problems.append(f"the native optimizer of {layer.label(prefix)} needs all its weights")
+            elif self.saved and not in_file and _steps_natively(layer):
+                self.problems.append(f"it holds no state for the native optimizer of {layer.label(prefix)}")
+            self.natives.append((prefix, layer, in_file and all(loaded)))
+
+    def _read_under(self, prefix: str) -> dict[str, NDArray]:
+        return {name.removeprefix(prefix): self.source.read(name) for name in self.source.under(prefix)}
+
+    def apply(self, model: Model, undo: Undo) -> None:
+        optimizer = self.optimizer
+        for attribute, plans in (("slots", self.slots), ("averages", self.averages)):
+            devices = {layer: layer.device for _, layer in self.layers}
+            for entry, weight, stored, updates in plans:
+                arrays = {slot: self.source.read(name) for slot, name in stored.items()}
+                arrays = adopt(entry.layer, arrays, devices[entry.layer]) if arrays else {}
+                slots = Slots(arrays, updates) if arrays or updates else None
+                _swap(getattr(weight, attribute), optimizer, slots, undo)
+        for _, layer in self.layers:
+            layer.steppers.pop(optimizer, None)  # they hold on to the old slots
+        _swap(model._steps, optimizer, self.saved.get("step"), undo)
+        undo.set(optimizer, "has_state", optimizer.has_state or bool(self.saved.get("step")))
+        for prefix, layer, in_file in self.natives:
+            self._restore_native(prefix, layer, in_file, undo)
+        if self.saved:
+            self._restore_layers(undo)
+
+    def _restore_native(self, prefix: str, layer: Layer, in_file: bool, undo: Undo) -> None:
+        # An optimizer that exists is kept, since a user's scheduler may hold it.
+        existing = layer.native_optimizer
+        undo.set(layer, "native_optimizer", existing if in_file else None)
+        if in_file and (native := layer.ensure_native_optimizer()):
+            before = undo.keep(native.get_state())
+            undo.add(lambda: native.set_state({name: read() for name, read in before.items()}))
+            try:
+                native.set_state(self._read_under(NATIVE_OPTIMIZER + prefix))
+            except Exception as error:
+                advice = "Give the layer the kind of native optimizer that it was saved with."
+                raise with_context(
+                    error, f"cannot restore the optimizer of {layer.label(prefix)}", advice
+                ) from error
+
+    def _restore_layers(self, undo: Undo) -> None:
+        assert self.source.manifest is not None
+        frameworks = {each["prefix"]: each["framework"] for each in self.source.manifest["layers"]}
+        for prefix, layer in self.layers:
+            if (scaler := layer.scaler) and prefix in self.saved["scalers"]:
+                for field in _SCALER_FIELDS:
+                    undo.set(scaler, field, self.saved["scalers"][prefix][field])
+            # One framework's random state means nothing to another.
+            if frameworks.get(prefix) == framework_name(layer) and (
+                state := self._read_under(RANDOM + prefix)
+            ):
+                before = numpy_copies(layer.hooks.get_random_state(layer.handle))
+                undo.add(layer.hooks.set_random_state, layer.handle, before)
+                layer.hooks.set_random_state(layer.handle, before | state)
+
+
+def _swap(table: MutableMapping[Optimizer, Any], optimizer: Optimizer, value: Any, undo: Undo) -> None:
+    def put(value: Any) -> None:
+        table.pop(optimizer, None)
+        if value is not None:
+            table[optimizer] = value
+
+    undo.add(put, table.get(optimizer))
+    put(value)

@@ -1,0 +1,206 @@
+"""JAX arrays to and from portable arrays, and JAX's devices."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from crossgrad import ConversionError, DeviceError
+from crossgrad.plugin import DeviceArray, DType, NDArray, Plugin, Portable, hookimpl, is_differentiable
+
+# Inside it, operations run at once, even while the calling thread is tracing a JAX host.
+outside_traces: Callable[[], Any] = jax.core.eval_context
+
+
+@functools.cache
+def _gpus() -> list[Any]:
+    try:
+        return jax.local_devices(backend="gpu")
+    except RuntimeError:  # no such backend
+        return []
+
+
+@functools.cache
+def jax_device(name: str) -> Any:
+    if name == "cpu":
+        return jax.local_devices(backend="cpu")[0]
+    if name not in list_devices():
+        raise DeviceError(f"JAX has no device {name!r}; it has {', '.join(list_devices())}")
+    return _gpus()[int(name.removeprefix("gpu:"))]
+
+
+def device_name(array: jax.Array) -> str:
+    devices = array.devices()
+    device = next(iter(devices))
+    if device.platform == "cpu":
+        return "cpu"
+    if len(devices) > 1 or device not in _gpus():
+        raise ConversionError(
+            f"a JAX array on {sorted(map(str, devices))} is not on the CPU or on one GPU. "
+            "Move it with jax.device_put first."
+        )
+    return f"gpu:{_gpus().index(device)}"
+
+
+class JaxDeviceArray(DeviceArray):
+    def __init__(self, array: jax.Array, writeable: bool = False) -> None:
+        super().__init__(array, array.dtype, device_name(array), writeable)
+
+    def astype(self, dtype: DType) -> DeviceArray:
+        if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+            raise _needs_x64(dtype)
+        with outside_traces():
+            return JaxDeviceArray(jnp.array(self.array, dtype, copy=True), writeable=True)
+
+    def to_numpy(self) -> NDArray:
+        return np.array(self.array)
+
+    def can_lend(self, plugin: Plugin) -> bool:
+        return self.array.unsafe_buffer_pointer() % plugin.alignment == 0
+
+
+def is_key(array: Any) -> bool:
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+_plain_types: set[type] = set()
+
+
+def _check_plain(array: Any) -> None:
+    if isinstance(array, jax.core.Tracer):
+        raise ConversionError(
+            "a JAX tracer has no values yet. To run a model under jax.jit, jax.grad or jax.vmap, "
+            'call cg.embed(model, "jax") outside them and use the function that it returns.'
+        )
+    if not isinstance(array, jax.Array):
+        raise ConversionError("a sparse JAX array is no dense array. Call its todense() first.")
+    if is_key(array):
+        raise ConversionError(
+            "a JAX random key is no array of numbers. Pass jax.random.key_data(key), or give the "
+            "function a parameter called `key`, which crossgrad fills."
+        )
+    _plain_types.add(type(array))
+
+
+@functools.cache
+def _only_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def _export(array: jax.Array) -> Portable:
+    if type(array) not in _plain_types:
+        _check_plain(array)
+    if _only_cpu() or device_name(array) == "cpu":
+        return np.asarray(array)  # waits for the values, and is a read-only view
+    return JaxDeviceArray(array.block_until_ready())
+
+
+def _needs_x64(dtype: DType, detail: str = "") -> ConversionError:
+    return ConversionError(
+        f"JAX would narrow {dtype} to 32 bits{detail}. Cast the array first, or call "
+        'jax.config.update("jax_enable_x64", True) at the start of the program.'
+    )
+
+
+def _narrowed(array: Portable, dtype: DType, for_model: bool) -> Portable:
+    if not for_model or is_differentiable(array.dtype):
+        raise _needs_x64(array.dtype)
+    host = array if isinstance(array, np.ndarray) else array.to_numpy()
+    narrow = host.astype(dtype)
+    if not np.array_equal(narrow, host):
+        raise _needs_x64(array.dtype, f", and these values do not fit {dtype}")
+    return narrow if isinstance(array, np.ndarray) else array.astype(dtype)
+
+
+def _public_put(array: NDArray, committed: bool) -> jax.Array:
+    with outside_traces():
+        if committed:
+            return jax.device_put(array, jax_device("cpu"))
+        with jax.default_device(jax_device("cpu")):
+            return jax.device_put(array)
+
+
+@functools.cache
+def _host_put() -> Callable[[NDArray, bool], jax.Array]:
+    """Return the quickest way to borrow a host buffer.
+
+    `jax.device_put` spends 80 µs or more in Python on each array, and a host sets every weight in
+    every step. The call beneath it takes a tenth of that but is private, so it is tried out first.
+    """
+    try:
+        from jax._src.lib import xla_client
+
+        devices = [jax_device("cpu")]
+        sharding = jax.sharding.SingleDeviceSharding(devices[0])
+        aval = functools.lru_cache(1024)(jax.core.ShapedArray)
+        put: Any = xla_client.batched_device_put
+        # From JAX 0.8 on it must be told not to narrow.
+        options = {"enable_x64": True} if "enable_x64" in (put.__doc__ or "") else {}
+
+        def quick_put(array: NDArray, committed: bool) -> jax.Array:
+            return put(aval(array.shape, array.dtype), sharding, [array], devices, committed, **options)
+
+        sample = np.arange(6, dtype=np.float32).reshape(2, 3)
+        if np.array_equal(quick_put(sample, True), sample):
+            return quick_put
+    except Exception:
+        pass
+    return _public_put
+
+
+@functools.cache
+def _check_dtype(dtype: DType) -> None:
+    try:
+        jnp.dtype(dtype)
+        jax.core.ShapedArray((), dtype)
+        supported = dtype.type not in (np.longdouble, np.clongdouble) and (
+            dtype.kind == "b" or jnp.issubdtype(dtype, jnp.number)
+        )
+    except TypeError:
+        supported = False
+    if not supported:
+        raise ConversionError(f"JAX has no dtype {dtype}. Cast the array first.")
+
+
+def _import(array: Portable, device: str | None, for_model: bool) -> jax.Array:
+    dtype = array.dtype
+    _check_dtype(dtype)
+    if dtype.itemsize > 4 and (narrow := jax.dtypes.canonicalize_dtype(dtype)) != dtype:
+        array = _narrowed(array, narrow, for_model)
+    if isinstance(array, np.ndarray) and device in (None, "cpu"):
+        result = _host_put()(array, device is not None)
+        # JAX copies, in the background, what it does not borrow. The source may change once we return.
+        return result if for_model and dtype.itemsize >= 4 and array.size else result.block_until_ready()
+    with outside_traces():
+        if isinstance(array, JaxDeviceArray):
+            source = array.array
+        elif isinstance(array, np.ndarray) or array.device == "mps" or device == "cpu":
+            source = array if isinstance(array, np.ndarray) else array.to_numpy()
+        else:
+            source = jax.dlpack.from_dlpack(array)  # passes JAX's stream to the producer
+        return jax.device_put(source, jax_device(device) if device else None).block_until_ready()
+
+
+@hookimpl
+def convert_outputs(arrays: Sequence[jax.Array]) -> list[Portable]:
+    return [_export(array) for array in arrays]
+
+
+@hookimpl
+def convert_inputs(arrays: Sequence[Portable], device: str | None, for_model: bool) -> list[jax.Array]:
+    return [_import(array, device, for_model) for array in arrays]
+
+
+@hookimpl
+def list_devices() -> list[str]:
+    return ["cpu", *(f"gpu:{index}" for index in range(len(_gpus())))]
+
+
+@hookimpl
+def array_ops() -> Any:
+    from ._ops import primitives
+
+    return primitives()

@@ -1,0 +1,145 @@
+"""What functions, Flax modules and Equinox modules have in common: named arrays and a pure call."""
+
+import abc
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from crossgrad import NotSupportedError
+from crossgrad.plugin import Compile, Handle, Placement, Side, Variables, Widths, is_float
+
+from ._arrays import device_name, jax_device, outside_traces
+from ._keys import KeyStream
+
+Arrays = dict[str, Any]
+
+_KEY_NAMES = ("key", "rng")
+_MODE_NAMES = {
+    "train": True,
+    "training": True,
+    "is_training": True,
+    "inference": False,
+    "deterministic": False,
+}
+
+
+def path_name(path: Sequence[Any]) -> str:
+    return jax.tree_util.keystr(tuple(path), simple=True, separator=".")
+
+
+def committed(array: Any, device: str | None = None) -> jax.Array:
+    """Pin an array to its device. Results of a step are pinned, and `jit` compiles anew if that changes."""
+    if device is None and isinstance(array, jax.Array):
+        if array.committed and not getattr(array, "weak_type", False):
+            return array
+        device = device_name(array)
+    with outside_traces():
+        placed = jax.device_put(array, jax_device(device or "cpu"))
+        return placed.astype(placed.dtype) if getattr(placed, "weak_type", False) else placed
+
+
+class Requests:
+    """The parameters by which a callable asks for a random key and for the mode."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        try:
+            parameters = list(inspect.signature(function).parameters.values())
+        except (TypeError, ValueError):
+            parameters = []
+        bound = function.keywords if isinstance(function, functools.partial) else ()
+        # For each name, how many positional arguments it takes to reach it.
+        self.positions = {
+            each.name: index if each.kind is each.POSITIONAL_OR_KEYWORD else float("inf")
+            for index, each in enumerate(parameters)
+            if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY) and each.name not in bound
+        }
+        self.wants_key = any(name in self.positions for name in _KEY_NAMES)
+
+    def fill(self, args: Sequence[Any], kwargs: Mapping[str, Any], key: Any, train: bool) -> dict[str, Any]:
+        """Return `kwargs` with what the callable asks for and the caller has not given."""
+        offered = dict.fromkeys(_KEY_NAMES, key) | {name: train == on for name, on in _MODE_NAMES.items()}
+        asked = {name: value for name, value in offered.items() if self.positions.get(name, -1) >= len(args)}
+        return asked | dict(kwargs)
+
+
+class JaxHandle(Handle, abc.ABC):
+    """A model as three flat dicts of arrays and a pure function of them.
+
+    Attributes:
+        weights: The weights by name. Like the next two, it is replaced and never changed in place.
+        state: Running statistics and the like.
+        streams: The model's own random streams.
+        form: Stands for everything else that a trace depends on.
+        programs: The compiled passes.
+    """
+
+    def __init__(self, compile: Compile, requests: Requests) -> None:
+        self.compile = compile
+        self.requests = requests
+        self.keys = KeyStream()
+        self.weights: Arrays = {}
+        self.state: Arrays = {}
+        self.streams: Arrays = {}
+        self.frozen: frozenset[str] = frozenset()
+        self.form: Hashable = None
+        self.programs: dict[Hashable, Any] = {}
+        self.idle_device = "cpu" if jax.default_backend() != "gpu" else "gpu:0"
+        self._placement: Placement | None = None
+
+    @abc.abstractmethod
+    def call(
+        self, weights: Arrays, state: Arrays, args: Sequence[Any], kwargs: Arrays, key: Any, train: bool
+    ) -> tuple[Any, Arrays]:
+        """Return the output, and the entries of `state`, which holds the streams too, after the call."""
+
+    def refresh(self) -> None:
+        """Notice what the user has changed in the native object."""
+
+    def write(self, values: Mapping[str, Any]) -> None:
+        """Replace some weights, state or streams."""
+        if values.keys() <= self.weights.keys():
+            self.weights = {**self.weights, **values}
+        else:
+            self.weights, self.state, self.streams = (
+                {name: values.get(name, old) for name, old in group.items()}
+                for group in (self.weights, self.state, self.streams)
+            )
+
+    def variables(self) -> Variables:
+        return Variables(self.weights, self.state, self.frozen)
+
+    def nest(self, values: Arrays) -> Any:
+        """Return stand-ins for the weights in the nesting that the user knows them in."""
+        return values
+
+    def placement(self) -> Placement:
+        if self._placement is None:
+            anchor = next(iter((self.weights or self.state).values()), None)
+            dtypes = dict.fromkeys(each.dtype for each in self.weights.values() if is_float(each.dtype))
+            device = self.idle_device if anchor is None else device_name(anchor)
+            self._placement = Placement(device, tuple(dtypes))
+        return self._placement
+
+    def move(self, device: str) -> None:
+        arrays = self.weights | self.state | self.streams
+        self.write({name: committed(array, device) for name, array in arrays.items()})
+        self.idle_device, self._placement = device, None
+
+    def widths(self) -> Widths:
+        return Widths()
+
+    def resize(self, side: Side, width: int) -> None:
+        raise NotSupportedError(
+            "a function does not say which of its weights form a linear layer. Wrap it again with new params."
+        )
+
+
+def outermost(names: Iterable[str], side: Side) -> str:
+    """Return the path of the module that holds the first or last of these variables."""
+    listed = list(names)
+    if not listed:
+        raise NotSupportedError("it has no linear layer")
+    return listed[0 if side == "input" else -1].rpartition(".")[0]

@@ -1,0 +1,144 @@
+"""The shared rules as one compiled update, and optax's optimizers."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from crossgrad import ArgumentTypeError, CheckpointError
+from crossgrad.plugin import AverageRule, NDArray, Rule, Slots, Step, Stepper, hookimpl, type_name
+
+from ._arrays import is_key, outside_traces
+from ._handle import Arrays, JaxHandle, committed, path_name
+
+
+def _widened(array: Any) -> Any:
+    return array.astype(np.float32) if array.dtype.itemsize < 4 else array
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _apply(
+    rule: Rule, weights: list[Any], grads: list[Any], slots: list[list[Any]], numbers: Any
+) -> tuple[list[Any], list[list[Any]]]:
+    new_weights, new_slots = [], []
+    for index, weight in enumerate(weights):
+        wide = _widened(weight)
+        grad: Any = _widened(grads[index]) if grads else None
+        kept = [_widened(slot[index]) for slot in slots]
+        moved, kept = rule.apply(wide, grad, kept, Step(*numbers.astype(wide.dtype)))
+        new_weights.append(moved.astype(weight.dtype))
+        new_slots.append([array.astype(weight.dtype) for array in kept])
+    return [] if isinstance(rule, AverageRule) else new_weights, new_slots
+
+
+@hookimpl
+def create_optimizer(handle: JaxHandle, rule: Rule, names: Sequence[str], slots: Sequence[Slots]) -> Stepper:
+    dtype = np.float64 if np.float64 in handle.placement().dtypes else np.float32
+
+    def stepper(grads: Sequence[Any], step: Step) -> None:
+        weights = [handle.weights[name] for name in names]
+        kept = [[each.arrays[slot] for each in slots] for slot in rule.slot_names]
+        with outside_traces():
+            weights, kept = _apply(rule, weights, list(grads), kept, np.array(step, dtype))
+            if weights:
+                handle.write(dict(zip(names, weights, strict=True)))
+        for each, arrays in zip(slots, kept, strict=True):
+            each.arrays.update(zip(rule.slot_names, arrays, strict=True))
+
+    return stepper
+
+
+@jax.jit
+def _norm(arrays: list[Any]) -> Any:
+    return jnp.sqrt(sum(jnp.sum(jnp.abs(_widened(array)) ** 2) for array in arrays))
+
+
+@hookimpl
+def gradient_norm(arrays: Sequence[Any]) -> float | None:
+    with outside_traces():
+        norm = float(_norm(list(arrays)))
+    # Finite elements can overflow a float32 sum of squares. The core's default sums in float64.
+    return None if math.isinf(norm) else norm
+
+
+class _Optax:
+    """An optax transformation. It sees a function's params as they are nested, and a module's by name."""
+
+    def __init__(self, handle: JaxHandle, transformation: Any) -> None:
+        self.handle = handle
+        self.transformation = transformation
+        self.names = [name for name in handle.weights if name not in handle.frozen]
+        nested = handle.nest({name: name for name in handle.weights})
+        leaves = jax.tree.leaves(nested)
+        is_plain = len(leaves) == len(self.names) and all(isinstance(leaf, str) for leaf in leaves)
+        self.layout = nested if is_plain else {name: name for name in self.names}
+        leaves, self.treedef = jax.tree.flatten_with_path(transformation.init(self._tree(handle.weights)))
+        self.state = {self._label(path_name(path)): self._placed(leaf) for path, leaf in leaves}
+        self.update = jax.jit(self._update)
+
+    def _tree(self, arrays: Mapping[str, Any]) -> Any:
+        return jax.tree.map(arrays.__getitem__, self.layout)
+
+    def _placed(self, array: Any) -> Any:
+        return committed(array, self.handle.placement().device)
+
+    def _label(self, path: str) -> str:
+        """Turn a path in optax's state, such as `0.mu.layer.w`, into `layer.w/0.mu`."""
+        parts = path.replace("/", "_").split(".")
+        for start in range(len(parts)):
+            name = path.split(".", start)[-1]
+            if name in self.handle.weights:
+                return f"{name}/{'.'.join(parts[:start])}"
+        return ".".join(parts) or "state"
+
+    def _update(self, weights: Arrays, grads: Arrays, state: list[Any]) -> tuple[Arrays, list[Any]]:
+        # optax takes complex gradients as crossgrad has them, and needs one for every weight.
+        every = {name: grads[name] if name in grads else jnp.zeros_like(weights[name]) for name in self.names}
+        changes, after = self.transformation.update(
+            self._tree(every), jax.tree.unflatten(self.treedef, state), self._tree(weights)
+        )
+        by_name = dict(zip(jax.tree.leaves(self.layout), jax.tree.leaves(changes), strict=True))
+        idle = set(self.names) - set(grads)
+        return {name: (weights[name] + by_name[name]).astype(weights[name].dtype) for name in grads}, [
+            old if label.rpartition("/")[0] in idle else new if is_key(old) else jnp.asarray(new, old.dtype)
+            for label, old, new in zip(self.state, state, jax.tree.leaves(after), strict=True)
+        ]
+
+    def step(self, grads: Mapping[str, Any]) -> None:
+        with outside_traces():
+            weights, state = self.update(self.handle.weights, dict(grads), list(self.state.values()))
+            self.handle.write(weights)
+        self.state = dict(zip(self.state, state, strict=True))
+
+    def get_state(self) -> Arrays:
+        return {label: jax.random.key_data(a) if is_key(a) else a for label, a in self.state.items()}
+
+    def set_state(self, state: Mapping[str, NDArray]) -> None:
+        expected = {label: array.shape for label, array in self.get_state().items()}
+        given = {label: array.shape for label, array in state.items()}
+        if given != expected:
+            differing = sorted({label for label, _ in given.items() ^ expected.items()})
+            raise CheckpointError(
+                f"the saved optimizer state does not fit this optax optimizer, at {differing[:5]}. "
+                "Use the optimizer that it was saved with, or load without `optimizer=`."
+            )
+        for label, old in self.state.items():
+            new = self._placed(np.array(state[label]))
+            self.state[label] = (
+                jax.random.wrap_key_data(new, impl=jax.random.key_impl(old)) if is_key(old) else new
+            )
+
+
+@hookimpl
+def adapt_optimizer(handle: JaxHandle, optimizer: Any) -> _Optax:
+    if not all(callable(getattr(optimizer, method, None)) for method in ("init", "update")):
+        raise ArgumentTypeError(
+            f"a JAX layer's own optimizer is an optax transformation, not a {type_name(optimizer)}. "
+            "Pass one like this: optimizer=lambda native: optax.adamw(1e-3)"
+        )
+    with outside_traces():
+        return _Optax(handle, optimizer)

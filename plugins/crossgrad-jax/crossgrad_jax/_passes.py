@@ -1,0 +1,206 @@
+"""The forward and backward pass as two functions, either of which can be compiled.
+
+The forward pass linearizes the model and returns the residuals. The backward pass transposes that
+linear map, for just the outputs that have a gradient. Unlike `jax.vjp` with zeros for the others,
+this tells which weights take part, and no `0 * inf` from an idle output can reach them.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from crossgrad import NotSupportedError
+from crossgrad.plugin import Precision, Structure, Wanted, convert, flatten, is_differentiable
+
+from ._arrays import is_key
+from ._handle import Arrays, JaxHandle
+
+
+def _jit(function: Callable[..., Any], precision: Precision) -> Callable[..., Any]:
+    # Left to itself, XLA drops a cast to a low precision and back, and with it any overflow.
+    return jax.jit(function, compiler_options={"xla_allow_excess_precision": False} if precision else None)
+
+
+@jax.tree_util.register_static
+class Trace:
+    """What one trace of the forward pass found out besides arrays. `jit` returns it with every result.
+
+    Attributes:
+        structure: The output's structure.
+        changed: The names of the state that the pass moves.
+        sources: What is differentiated: weights by name, then inputs by position.
+        source_types: Their shapes and dtypes.
+        differentiable: The positions of the outputs that can have a gradient.
+        linear: The linear map without its residuals.
+        origins: Where each residual is among the pass's weights, inputs and new residuals.
+    """
+
+    structure: Structure
+    changed: list[str]
+    sources: list[str | int]
+    source_types: list[jax.ShapeDtypeStruct]
+    differentiable: list[int]
+    linear: Any
+    origins: list[int]
+
+    def __init__(self, compiled: bool, precision: Precision) -> None:
+        self.compiled = compiled
+        self.precision = precision
+        self.transposes: dict[tuple[int, ...], Callable[..., Any]] = {}
+
+
+@jax.tree_util.register_static
+class _Reached(list[str | int]):
+    """The sources that a backward pass gives a gradient."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+
+class Residuals(NamedTuple):
+    trace: Trace
+    arrays: list[Any]
+    n_inputs: int
+
+
+def _cast(array: Any, source: Any, target: Any) -> Any:
+    return array.astype(target) if array.dtype == source else array
+
+
+def _as_jax(array: Any) -> Any:
+    return array if isinstance(array, jax.Array) else convert(array, "jax", copy=True)
+
+
+def _has_gradient(array: Any) -> bool:
+    return not is_key(array) and is_differentiable(array.dtype)
+
+
+def make_forward(
+    handle: JaxHandle,
+    structure: Structure,
+    train: bool,
+    wanted: Wanted | None,
+    precision: Precision,
+    jit: bool,
+) -> Callable[..., Any]:
+    """Return `(weights, state, inputs, key data) -> (trace, outputs, moved state, new residuals)`, on lists."""
+    names, state_names = list(handle.weights), [*handle.state, *handle.streams]
+    kept = set(state_names if train else handle.streams)
+    sources: list[str | int] = []
+    if wanted:
+        sources += [name for name in names if wanted.weights and name not in handle.frozen]
+        sources += [index for index, flag in enumerate(wanted.inputs) if flag]
+
+    def run(trace: Trace, values: dict[Any, Any], state: Arrays, key: Any) -> tuple[list[Any], list[Any]]:
+        if precision:
+            values = {place: _cast(array, np.float32, precision) for place, array in values.items()}
+        args, kwargs = structure.unflatten([values[index] for index in range(len(values) - len(names))])
+        output, after = handle.call({name: values[name] for name in names}, state, args, kwargs, key, train)
+        arrays, trace.structure = flatten(output)
+        _refuse_hidden_arrays(trace.structure, len(arrays))
+        outputs = [_as_jax(array) for array in arrays]
+        if precision:
+            outputs = [_cast(array, jnp.dtype(precision), np.float32) for array in outputs]
+        trace.changed = [name for name in after if name in kept and after[name] is not state[name]]
+        return outputs, [_like(after[name], state[name]) for name in trace.changed]
+
+    def forward(weights: list[Any], state: list[Any], inputs: list[Any], key_data: Any) -> Any:
+        trace = Trace(jit, precision)
+        trace.sources = sources
+        values: dict[Any, Any] = dict(zip(names, weights, strict=True)) | dict(enumerate(inputs))
+        named_state = dict(zip(state_names, state, strict=True))
+        key = None if key_data is None else jax.random.wrap_key_data(key_data, impl="threefry2x32")
+        if not sources:
+            return trace, *run(trace, values, named_state, key), []
+
+        def differentiated(*primals: Any) -> Any:
+            outputs, moved = run(trace, values | dict(zip(sources, primals, strict=True)), named_state, key)
+            trace.differentiable = [index for index, array in enumerate(outputs) if _has_gradient(array)]
+            return [outputs[index] for index in trace.differentiable], (outputs, moved)
+
+        primals = [values[source] for source in sources]
+        trace.source_types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in primals]
+        _, linear, (outputs, moved) = jax.linearize(differentiated, *primals, has_aux=True)
+        residuals, trace.linear = jax.tree.flatten(linear)
+        # A residual that is a weight or an input is not returned, because `jit` would copy it.
+        arrays = [*weights, *inputs]
+        places = {id(array): index for index, array in enumerate(arrays)}
+        for residual in residuals:
+            if places.setdefault(id(residual), len(arrays)) == len(arrays):
+                arrays.append(residual)
+        trace.origins = [places[id(residual)] for residual in residuals]
+        return trace, outputs, moved, arrays[len(weights) + len(inputs) :]
+
+    return _jit(forward, precision) if jit else forward
+
+
+def _like(new: Any, old: Any) -> Any:
+    """Keep state in its dtype, whatever the precision of the pass."""
+    return new if is_key(old) else jnp.asarray(new, old.dtype)
+
+
+def _refuse_hidden_arrays(structure: Structure, count: int) -> None:
+    hidden = [
+        leaf for leaf in jax.tree.leaves(structure.unflatten([None] * count)) if isinstance(leaf, jax.Array)
+    ]
+    if hidden:
+        raise NotSupportedError(
+            "the output holds arrays inside a custom pytree node. Return them in tuples, lists, dicts or dataclasses."
+        )
+
+
+def _conjugate(array: Any) -> Any:
+    """JAX's complex gradients are the conjugates of crossgrad's."""
+    return jnp.conj(array) if array.dtype.kind == "c" else array
+
+
+def _transpose(
+    treedef: Any,
+    origins: list[int],
+    sources: list[str | int],
+    types: list[jax.ShapeDtypeStruct],
+    given: tuple[int, ...],
+    arrays: list[Any],
+    grads: list[Any],
+) -> tuple[_Reached, list[Any]]:
+    linear = jax.tree.unflatten(treedef, [arrays[origin] for origin in origins])
+
+    def selected(*tangents: Any) -> list[Any]:
+        outputs = linear(*tangents)
+        return [outputs[index] for index in given]
+
+    _, used = dce_jaxpr(jax.make_jaxpr(selected)(*types).jaxpr, [True] * len(given))
+    found = jax.linear_transpose(selected, *types)([_conjugate(grad) for grad in grads])
+    reached = [index for index, flag in enumerate(used) if flag]
+    return _Reached(sources[index] for index in reached), [_conjugate(found[index]) for index in reached]
+
+
+def run_backward(residuals: Residuals, grads: Sequence[Any]) -> dict[Any, Any]:
+    """Return the gradients of the weights, by name, and of the inputs, by position."""
+    trace = residuals.trace
+    if not trace.sources:
+        return {}
+    given = tuple([index for index, output in enumerate(trace.differentiable) if grads[output] is not None])
+    if not given:
+        return {}
+    transpose = trace.transposes.get(given)
+    if transpose is None:
+        transpose = functools.partial(
+            _transpose, trace.linear, trace.origins, trace.sources, trace.source_types, given
+        )
+        transpose = trace.transposes[given] = (
+            _jit(transpose, trace.precision) if trace.compiled else transpose
+        )
+    reached, found = transpose(residuals.arrays, [grads[trace.differentiable[index]] for index in given])
+    wait_for(found, trace)
+    return dict(zip(reached, found, strict=True))
+
+
+def wait_for(arrays: list[Any], trace: Trace) -> None:
+    """Let a pass fail now, before its results are stored. Those of one compiled call fail together."""
+    for array in arrays[:1] if trace.compiled else arrays:
+        array.block_until_ready()

@@ -1,0 +1,90 @@
+"""A wrapped Thinc model, and the names of its weights."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from thinc.model import Model
+
+from crossgrad import NotSupportedError
+from crossgrad.plugin import Handle, Variables
+
+Node = Model[Any, Any]
+
+
+class _Owner:
+    """Stands for one parameter of one node, which Thinc has no object for."""
+
+
+# By the node's parameter store, since a node cannot be weakly referenced.
+_owners: weakref.WeakKeyDictionary[object, dict[str, _Owner]] = weakref.WeakKeyDictionary()
+
+
+def walk(node: Node, prefix: str = "") -> Iterator[tuple[str, Node]]:
+    """Yield each use of a node, parents first, with the prefix of its names, such as `"layers.0."`."""
+    yield prefix, node
+    for index, child in enumerate(node.layers):
+        yield from walk(child, f"{prefix}layers.{index}.")
+
+
+class ThincHandle(Handle):
+    """Attributes:
+    nodes: The distinct nodes.
+    places: For each weight's name, its node and its name there.
+    initialized: Whether `initialize` has run. A parameter that it left unset is optional.
+    """
+
+    native: Node
+
+    def __init__(self, native: Node) -> None:
+        super().__init__(native)
+        self.initialized = False
+        self.warned = False
+        self._outline: list[Any] = []
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Notice nodes and parameters that were added, removed or allocated."""
+        outline = [
+            (node, *node.layers, *node.shims, *[(key, node.has_param(key)) for key in node.param_names])
+            for node in self.native.walk()
+        ]
+        if outline == self._outline:
+            return
+        self.nodes = [entry[0] for entry in outline]
+        self._refuse_shims()
+        self.places: dict[str, tuple[Node, str]] = {}
+        self._aliases: dict[str, str] = {}
+        self._unset = False
+        first_names: dict[tuple[Node, str], str] = {}
+        for prefix, node in walk(self.native):
+            for key in node.param_names:
+                if not node.has_param(key):
+                    self._unset = True
+                elif (first := first_names.setdefault((node, key), prefix + key)) == prefix + key:
+                    self.places[first] = node, key
+                else:
+                    self._aliases[prefix + key] = first
+        self._owners = {
+            name: _owners.setdefault(node._params, {}).setdefault(key, _Owner())
+            for name, (node, key) in self.places.items()
+        }
+        self._outline = outline
+
+    def _refuse_shims(self) -> None:
+        for node in self.nodes:
+            for shim in node.shims:
+                raise NotSupportedError(
+                    f"the Thinc layer {node.name!r} holds a {type(shim).__name__}, whose weights and gradients "
+                    "Thinc does not show, so they would not be trained or saved. Put the model inside it "
+                    'in a cg.chain, or make the layer with cg.embed(model, "thinc").'
+                )
+
+    @property
+    def built(self) -> bool:
+        return self.initialized or not self._unset
+
+    def variables(self) -> Variables:
+        self.refresh()
+        params = {name: node.get_param(key) for name, (node, key) in self.places.items()}
+        return Variables(params, owners=self._owners, aliases=self._aliases, built=self.built)

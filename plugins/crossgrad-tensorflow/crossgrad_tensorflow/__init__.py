@@ -1,0 +1,30 @@
+"""TensorFlow and Keras for crossgrad. Importing this module imports neither."""
+
+from crossgrad.plugin import Plugin, wrapper_for
+
+TensorFlowWrapper = wrapper_for("tensorflow")
+
+plugin = Plugin(
+    module="tensorflow",
+    hooks=(
+        "crossgrad_tensorflow._arrays",
+        "crossgrad_tensorflow._model",
+        "crossgrad_tensorflow._optimizers",
+    ),
+    array_types=(
+        "tensorflow.Tensor",
+        "tensorflow.Variable",
+        "keras.Variable",
+        # Claimed so that they are refused by name, and not passed through as constants.
+        "tensorflow.SparseTensor",
+        "tensorflow.RaggedTensor",
+        "tensorflow.IndexedSlices",
+    ),
+    model_types=("keras.Layer", "tensorflow.Module"),
+    install="pip install tensorflow-cpu",
+    mutable=False,
+    alignment=64,
+    strided=False,
+    mixed_precision=True,
+    layers={"TensorFlowWrapper.v1": TensorFlowWrapper},
+)

@@ -1,0 +1,152 @@
+"""Tensors to and from portable arrays."""
+
+import functools
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework.ops import EagerTensor
+
+from crossgrad import ConversionError
+from crossgrad.plugin import DeviceArray, DType, NDArray, Plugin, Portable, hookimpl, numpy_dtype, type_name
+
+from ._devices import device_name, tf_device, wait_for_gpu
+
+_CPU = tf_device("cpu")
+_DLPACK_CUDA = 2
+_from_dlpack = tf.experimental.dlpack.from_dlpack
+
+
+def storage_of(variable: Any) -> tf.Variable:
+    """Return the `tf.Variable` behind a variable. Keras's `value` may be a cast or a stand-in."""
+    return variable._value if isinstance(variable, keras.Variable) else variable
+
+
+@functools.cache
+def to_numpy_dtype(dtype: tf.DType) -> DType:
+    try:
+        return numpy_dtype(dtype.name)
+    except (TypeError, AttributeError):
+        raise ConversionError(
+            f"a TensorFlow tensor of dtype {dtype.name} holds no plain numbers. Encode or cast it first."
+        ) from None
+
+
+@functools.cache
+def to_tf_dtype(dtype: DType) -> tf.DType:
+    found = getattr(tf.dtypes, dtype.name, None) or getattr(tf.dtypes.experimental, dtype.name, None)
+    if not isinstance(found, tf.DType):
+        raise ConversionError(f"tensorflow has no dtype {dtype}. Cast the array first.")
+    return found
+
+
+class TensorFlowDeviceArray(DeviceArray):
+    def __init__(self, tensor: tf.Tensor) -> None:
+        super().__init__(tensor, to_numpy_dtype(tensor.dtype), device_name(tensor.backing_device), False)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        # TensorFlow waits for its stream before it gives the pointer, so any consumer's stream is safe.
+        return tf.experimental.dlpack.to_dlpack(self.array)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CUDA, int(self.device.partition(":")[2])
+
+    def astype(self, dtype: DType) -> DeviceArray:
+        with tf.device(tf_device(self.device)):
+            copy = TensorFlowDeviceArray(tf.raw_ops.DeepCopy(x=tf.cast(self.array, to_tf_dtype(dtype))))
+        copy.writeable = True
+        return copy
+
+    def to_numpy(self) -> NDArray:
+        return np.asarray(self.array.numpy())
+
+    def can_lend(self, plugin: Plugin) -> bool:
+        return True  # always dense, and on a 64-byte boundary
+
+
+def _eager_tensor(array: Any) -> tf.Tensor:
+    if isinstance(array, tf.Variable | keras.Variable):
+        with tf.init_scope():
+            return tf.convert_to_tensor(storage_of(array))
+    if isinstance(array, tf.Tensor):
+        raise ConversionError(
+            "a symbolic tensor inside a tf.function has no values. To call a model from a traced function, "
+            "use cg.embed(model, 'tensorflow')."
+        )
+    raise ConversionError(
+        f"a sparse or ragged tensor ({type_name(array)}) is no dense array. Make it dense or pad it first."
+    )
+
+
+def _export(array: Any) -> Portable:
+    tensor = array if isinstance(array, EagerTensor) else _eager_tensor(array)
+    to_numpy_dtype(tensor.dtype)
+    if tensor.backing_device != _CPU and device_name(tensor.backing_device) != "cpu":
+        return TensorFlowDeviceArray(tensor)
+    view: NDArray = np.asarray(tensor._numpy())  # `numpy()` would copy
+    view.flags.writeable = False  # it may be a variable's buffer, or one of TensorFlow's cached constants
+    return view
+
+
+def _borrow(array: NDArray) -> tf.Tensor:
+    dtype = to_tf_dtype(array.dtype)
+    if not array.size:
+        return EagerTensor(array, _CPU, dtype)
+    if array.dtype.isbuiltin != 1:  # NumPy does not export bfloat16 and the like
+        bits = _borrow(array.view(f"u{array.itemsize}"))
+        with tf.init_scope(), tf.device(_CPU):
+            return tf.bitcast(bits, dtype)
+    if not array.flags.writeable:  # nor a read-only array, though TensorFlow never writes to what it borrows
+        interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+    return _from_dlpack(array.__dlpack__())
+
+
+def _from_device(array: DeviceArray, for_model: bool) -> tf.Tensor:
+    if isinstance(array, TensorFlowDeviceArray):
+        return array.array
+    if array.device == "mps":
+        return EagerTensor(array.to_numpy(), _CPU, to_tf_dtype(array.dtype))
+    capsule = array.__dlpack__()
+    wait_for_gpu(array.__dlpack_device__()[1])
+    tensor = _from_dlpack(capsule)
+    if for_model:
+        # TensorFlow releases a buffer once its readers are queued, which is safe only for its own pool.
+        with tf.device(tensor.device):
+            borrowed, tensor = tensor, tf.raw_ops.DeepCopy(x=tensor)
+        tf.test.experimental.sync_devices()
+        del borrowed
+    return tensor
+
+
+def _moved(tensor: tf.Tensor, device: str) -> tf.Tensor:
+    if device_name(tensor.backing_device) == device:
+        return tensor
+    with tf.device(tf_device(device)):
+        return tf.identity(tensor)
+
+
+@hookimpl
+def convert_outputs(arrays: Sequence[Any]) -> list[Portable]:
+    return [_export(array) for array in arrays]
+
+
+@hookimpl
+def convert_inputs(arrays: Sequence[Portable], device: str | None, for_model: bool) -> list[tf.Tensor]:
+    tensors = [_borrow(a) if isinstance(a, np.ndarray) else _from_device(a, for_model) for a in arrays]
+    return tensors if device is None else [_moved(tensor, device) for tensor in tensors]
+
+
+@hookimpl
+def list_devices() -> list[str]:
+    return ["cpu", *(device_name(device.name) for device in tf.config.list_logical_devices("GPU"))]
+
+
+@hookimpl
+def array_ops() -> Any:
+    from ._ops import primitives
+
+    return primitives()

@@ -1,0 +1,106 @@
+"""A wrapped layer, module or function, and what is cached for it."""
+
+import inspect
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from crossgrad.plugin import Compile, FunctionParams, Handle, Placement, Variables
+
+from ._arrays import storage_of, to_numpy_dtype
+from ._devices import device_name
+from ._parts import Parts
+
+
+def _make_variable(tensor: tf.Tensor) -> tf.Variable:
+    with tf.device(tensor.device):
+        return tf.Variable(tensor, trainable=tensor.dtype.is_floating or tensor.dtype.is_complex)
+
+
+def _training_position(native: Any) -> float | None:
+    """Return how many arguments come before `training`, or None if there is no such parameter."""
+    if isinstance(native, keras.Layer):
+        function = native.call
+    else:
+        function = native.__call__ if isinstance(native, tf.Module) else native
+    try:
+        parameters = inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        parameters = inspect.Signature().parameters
+    if "training" not in parameters:
+        return float("inf") if isinstance(native, keras.Layer) else None  # a layer hands it to its children
+    if parameters["training"].kind is inspect.Parameter.KEYWORD_ONLY:
+        return float("inf")
+    return list(parameters).index("training")
+
+
+class TensorFlowHandle(Handle):
+    """The handle.
+
+    Attributes:
+        traces: The traced passes, by all that they take as constant.
+        generator: Stands in for Keras's global seed generator, once the model has used that.
+        has_run: Whether a forward pass has succeeded, which builds whatever is lazy.
+    """
+
+    def __init__(self, native: Any, params: Any, compile: Compile) -> None:
+        self.function_params = None
+        if params is not None:
+            kinds = (tf.Variable, keras.Variable)
+            self.function_params = FunctionParams(params, "tensorflow", _make_variable, kinds)
+        super().__init__(native, self.function_params and self.function_params.tree())
+        self.compile = self.compile_updates = compile  # the first turns False if tracing fails
+        self.training_position = _training_position(native)
+        self.traces: dict[Any, Any] = {}
+        self.traces_made = 0
+        self.generator: keras.random.SeedGenerator | None = None
+        self.has_run = False
+        self.has_warned_of_strays = False
+        self.idle_device = "cpu"  # where a model without variables computes
+        self._self_written: set[tuple[int, str]] = set()
+        self.refresh()
+
+    def refresh(self, after_running: bool = False) -> None:
+        """Read the model again. With `after_running`, what has changed was changed by the model itself."""
+        parts = Parts(self.native, self.function_params.arrays if self.function_params else {})
+        if after_running:
+            before = self._parts.settings
+            changed = {key for key, value in parts.settings.items() if before.get(key, ...) != value}
+            self._self_written |= changed
+        self._parts: Parts = parts
+        settings = {item for item in parts.settings.items() if item[0] not in self._self_written}
+        storages = parts.storages()
+        # Traces keep their variables alive, so these ids are not reused while they are in a key.
+        self.fingerprint = frozenset(
+            [*settings, tuple(parts.trained), tuple(id(storage.handle) for storage in storages)]
+        )
+        weights = [storage_of(weight) for weight in parts.variables.params.values()]
+        anchor = next(iter(weights or map(storage_of, parts.variables.state.values())), None)
+        dtypes = dict.fromkeys(to_numpy_dtype(weight.dtype) for weight in weights if weight.dtype.is_floating)
+        self._placement = Placement(
+            self.idle_device if anchor is None else device_name(anchor.device),
+            tuple(dtypes),
+            unpacks_inputs=not isinstance(self.native, keras.Layer),
+        )
+
+    def forget_traces(self) -> None:
+        self.traces.clear()
+        self.traces_made = 0
+        self.refresh()
+
+    def parts(self, after_running: bool = False) -> Parts:
+        if not self._parts.is_current():
+            self.refresh(after_running)
+        return self._parts
+
+    def variables(self) -> Variables:
+        variables = self.parts().variables
+        if not variables.built and (self.has_run or getattr(self.native, "_called", False)):
+            return variables._replace(built=True)  # what is still unbuilt is not used
+        return variables
+
+    def placement(self) -> Placement:
+        if not self._placement.dtypes:
+            self.parts()
+        return self._placement

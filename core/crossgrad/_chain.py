@@ -46,11 +46,7 @@ class Chain(Model):
     def _run(self, X: Any, run: Pass, prefix: str) -> tuple[Any, Backward | None]:
         backwards: list[Any] = []
         for index, model in enumerate(self._models):
-            kind = type(model)
-            if kind.begin_update is Model.begin_update if run.record else kind.predict is Model.predict:
-                X, backward = model._run(X, run, f"{prefix}{index}.")
-            else:
-                X, backward = _run_overridden(model, X, run, f"{prefix}{index}.")
+            X, backward = run_child(model, X, run, f"{prefix}{index}.")
             backwards.append(backward)
         if not run.record:
             return X, None
@@ -65,6 +61,17 @@ class Chain(Model):
     def __repr__(self) -> str:
         rows = "".join(f"{index}: {model!r}\n" for index, model in enumerate(self._models))
         return f"chain(\n{textwrap.indent(rows, '  ')})"
+
+
+def run_child(model: Model, X: Any, run: Pass, prefix: str) -> tuple[Any, Backward | None]:
+    """Run a model as part of a larger pass."""
+    kind = type(model)
+    inherits = kind.begin_update is Model.begin_update if run.record else kind.predict is Model.predict
+    return model._run(X, run, prefix) if inherits else _run_overridden(model, X, run, prefix)
+
+
+def as_model(native: Any) -> Model:
+    return native if isinstance(native, Model) else Model.wrap(native)
 
 
 def _run_overridden(model: Model, X: Any, run: Pass, prefix: str) -> tuple[Any, Backward | None]:
@@ -101,7 +108,7 @@ def chain(*layers: Any) -> Model:
     for index, layer in enumerate(layers):
         if id(layer) not in wrapped:
             try:
-                wrapped[id(layer)] = layer if isinstance(layer, Model) else Model.wrap(layer)
+                wrapped[id(layer)] = as_model(layer)
             except CrossgradError as error:
                 raise with_context(error, f"cannot chain layer {index}") from error.__cause__
     return Chain([wrapped[id(layer)] for layer in layers])

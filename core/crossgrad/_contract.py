@@ -69,10 +69,12 @@ class Placement(NamedTuple):
         device: `"cpu"`, `"gpu:N"` or `"mps"`.
         dtypes: The distinct dtypes of its real floating-point weights, in the weights' order.
             A floating-point input of any other dtype is cast to the first.
+        unpacks_inputs: Overrides the plugin's `unpacks_inputs` for this handle, unless None.
     """
 
     device: str = "cpu"
     dtypes: tuple[np.dtype[Any], ...] = ()
+    unpacks_inputs: bool | None = None
 
 
 class Widths(NamedTuple):

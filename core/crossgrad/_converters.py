@@ -24,8 +24,7 @@ def default_convert_inputs(model: Model, X: Any, is_train: bool) -> tuple[ArgsKw
     caller = Caller(X)
     arrays, structure = flatten(X)
     placement = layer.hooks.get_placement(layer.handle)
-    inputs = admit_inputs(layer, export_tree(arrays, structure, "X"), placement, True)
-    call = structure.as_call(layer.framework.plugin.unpacks_inputs)
+    inputs, call = admit_inputs(layer, export_tree(arrays, structure, "X"), structure, placement, True)
     return call.unflatten(inputs), lambda grads: caller.gradients(
         structure.mirror(call.match(grads, "grads"))
     )

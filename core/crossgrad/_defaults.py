@@ -94,6 +94,11 @@ class Defaults:
         return True
 
     @default
+    def reseed(self, handle: Handle, value: int) -> bool | None:
+        hooks = self.framework.hooks
+        return hooks.seed(value) if hooks.get_random_state(handle) else True
+
+    @default
     def get_random_state(self, handle: Handle) -> Mapping[str, NDArray]:
         return {}
 

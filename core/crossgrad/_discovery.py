@@ -29,6 +29,7 @@ INSTALL_HINTS = {
     "cupy": "cupy",
     "thinc": "thinc",
 }
+DEMO_FRAMEWORKS = ("torch", "tensorflow", "mxnet")  # the demo says how to install those that are missing
 
 
 def disabled_names() -> set[str]:

@@ -15,6 +15,8 @@ from ._tree import flatten, is_array
 if TYPE_CHECKING:
     from ._model import Model
 
+_NO_HINTS = Widths()
+
 
 def _label_width(Y: Any) -> int | None:
     """Return the output width that a sample of targets implies: their own, or the number of classes."""
@@ -32,16 +34,17 @@ def _label_width(Y: Any) -> int | None:
     return labels.shape[1] if is_one_hot else int(labels.max()) + 1
 
 
-def initialize(models: list[tuple[str, Model]], X: Any, Y: Any) -> None:
+def initialize(models: list[tuple[str, Model]], X: Any, Y: Any, hints: Widths = _NO_HINTS) -> None:
+    """Build the models in order. `hints` are the widths that an enclosing model suggests."""
     layers = [model._layer for _, model in models]
     expected: list[int | None] = []
-    width = _label_width(Y)
+    width = _label_width(Y) or hints.n_out
     for layer in reversed(layers):
         expected.append(width)
         widths = layer.hooks.get_widths(layer.handle)
         width = widths.n_in or (width if widths.preserved else None)
 
-    width = None
+    width = hints.n_in
     has_sample = X is not None
     for (prefix, model), layer, n_out in zip(models, layers, reversed(expected), strict=True):
         inputs = call = None
@@ -52,8 +55,8 @@ def initialize(models: list[tuple[str, Model]], X: Any, Y: Any) -> None:
                     arguments = model.convert_inputs(model, X, False)[0]
                 arrays, structure = flatten(arguments)
                 exported = export_tree(arrays, structure, "X")
-                inputs = admit_inputs(layer, exported, layer.hooks.get_placement(layer.handle), True)
-                call = structure.as_call(layer.framework.plugin.unpacks_inputs)
+                placement = layer.hooks.get_placement(layer.handle)
+                inputs, call = admit_inputs(layer, exported, structure, placement, True)
                 width = exported[0].shape[-1] if exported and exported[0].shape else None
             layer.hooks.initialize(layer.handle, inputs, call, Widths(width, n_out))
         except Exception as error:

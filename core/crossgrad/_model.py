@@ -14,7 +14,7 @@ from typing import Any, Literal, Self
 from . import _initialize, _reshape, _update, _variables
 from ._arrays import NDArray
 from ._boundary import Caller
-from ._contract import Compile
+from ._contract import Compile, Side
 from ._convert import to_numpy
 from ._converters import Converter, default_convert_inputs, default_convert_outputs, run_converted
 from ._devices import parse_device
@@ -140,7 +140,7 @@ class Model:
         """Return the distinct layers, with the values that any host has given their weights."""
         layers = self._distinct_layers()
         for _, layer in layers:
-            for link in layer.links:
+            for link in layer.links[:]:  # one whose host is gone removes itself
                 link.refresh()
         return layers
 
@@ -313,12 +313,15 @@ class Model:
 
     def resize_output(self, n: int) -> Self:
         """Give the last linear layer `n` outputs, keeping trained weights and their optimizer state."""
-        _reshape.resize_model([(p, m._layer) for p, m in self._leaves()], "output", checked_count("n", n))
-        return self
+        return self._resize("output", n)
 
     def resize_input(self, n: int) -> Self:
         """Give the first linear layer `n` inputs, keeping trained weights and their optimizer state."""
-        _reshape.resize_model([(p, m._layer) for p, m in self._leaves()], "input", checked_count("n", n))
+        return self._resize("input", n)
+
+    def _resize(self, side: Side, n: int) -> Self:
+        self._synced()
+        _reshape.resize_model([(p, m._layer) for p, m in self._leaves()], side, checked_count("n", n))
         return self
 
     def copy(self) -> Self:

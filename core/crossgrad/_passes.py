@@ -32,7 +32,7 @@ class Pass:
     """
 
     __slots__ = (
-        "grads", "input_grads", "layers", "overflowed", "record", "scaled", "started_at", "states", "train",
+        "grads", "input_grads", "layers", "loss_scale", "overflowed", "record", "scaled", "started_at", "states", "train",
         "weight_grads",
     )  # fmt: skip
 
@@ -49,6 +49,7 @@ class Pass:
         self.weight_grads = weight_grads
         self.input_grads = input_grads
         self.scaled = scaled
+        self.loss_scale = 1.0  # what the caller's gradients already carry, when not `scaled`
         self.started_at = tick()
         self.layers: list[tuple[str, Layer]] = []
         self.states: list[tuple[Layer, dict[str, Portable]]] = []
@@ -92,13 +93,16 @@ def add_grads(total: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
     return total | {name: total[name] + grad if name in total else grad for name, grad in more.items()}
 
 
-def admit_inputs(layer: Layer, exported: list[Portable], placement: Placement, private: bool) -> list[Any]:
-    """Return a layer's inputs in its framework, on its device, with floats in its weights' dtype."""
-    device, floats = placement
+def admit_inputs(
+    layer: Layer, exported: list[Portable], structure: Structure, placement: Placement, private: bool
+) -> tuple[list[Any], Structure]:
+    """Return inputs in the layer's framework, device and float dtype, and the structure of the call."""
+    device, floats, unpacks = placement
     dtypes = None
     if floats:
         dtypes = [a.dtype if a.dtype in floats or not is_float(a.dtype) else floats[0] for a in exported]
-    return admit(exported, layer.framework, device, private, dtypes)
+    call = structure.as_call(layer.framework.plugin.unpacks_inputs if unpacks is None else unpacks)
+    return admit(exported, layer.framework, device, private, dtypes), call
 
 
 def _describe(exported: Sequence[Portable]) -> str:
@@ -114,7 +118,7 @@ def run_layer(layer: Layer, X: Any, run: Pass, prefix: str) -> tuple[Any, Backwa
         arrays, structure = flatten(X)
         exported = export_tree(arrays, structure, "X")
         placement = hooks.get_placement(handle)
-        inputs = admit_inputs(layer, exported, placement, run.record or plugin.mutable)
+        inputs, call = admit_inputs(layer, exported, structure, placement, run.record or plugin.mutable)
         precision = layer.precision(placement.device) if layer.options.mixed_precision else None
         wanted = None
         if run.record:
@@ -125,7 +129,7 @@ def run_layer(layer: Layer, X: Any, run: Pass, prefix: str) -> tuple[Any, Backwa
             if run.record or run.train:
                 _prepare(layer, run, prefix)
             outputs, output_structure, residuals = hooks.forward(
-                handle, inputs, structure.as_call(plugin.unpacks_inputs), run.train, wanted, precision
+                handle, inputs, call, run.train, wanted, precision
             )
         Y = output_structure.unflatten(outputs)
         if not run.record:
@@ -142,7 +146,7 @@ def run_layer(layer: Layer, X: Any, run: Pass, prefix: str) -> tuple[Any, Backwa
             grads = _admit_grads(layer, dY, output_structure, specs, placement.device, scaler)
             if not pending:
                 raise StateError("its backward pass has already run. Call begin_update again.")
-            scale = scaler.scale if scaler else 1.0
+            scale = scaler.scale if scaler else run.loss_scale
             with layer.lock:
                 input_grads, weight_grads = hooks.backward(handle, pending.pop(), grads, scale)
             if scaler:

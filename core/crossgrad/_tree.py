@@ -195,8 +195,14 @@ class Structure:
     traced functions. Hashing one raises `TypeError` if it holds an unhashable value.
     """
 
-    def __init__(self, node: Any) -> None:
+    def __init__(self, node: Any, original: Structure | None = None) -> None:
         self._node = node
+        self._original = original
+
+    @property
+    def original(self) -> Structure:
+        """For a call's arguments, the structure of the model's input as the caller gave it."""
+        return self._original or self
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Structure) and self._node == other._node
@@ -244,7 +250,7 @@ class Structure:
                         f"{list(node.keys)}. To pass it as one argument, put it in a tuple: (X,)"
                     )
                 args, kwargs = _NO_ARGS, node._replace(kind=dict)
-        return Structure(_call_node(args, kwargs))
+        return Structure(_call_node(args, kwargs), self)
 
 
 class _OneArgument(Structure):
@@ -258,8 +264,8 @@ def _call_node(args: _Branch, kwargs: _Branch) -> _Branch:
 
 _NO_ARGS = _Branch("sequence", tuple, range(0), ())
 _NO_KWARGS = _Branch("mapping", dict, (), ())
-_ONE_ARGUMENT = _OneArgument(_call_node(_Branch("sequence", tuple, range(1), (None,)), _NO_KWARGS))
 ONE_ARRAY = Structure(None)
+_ONE_ARGUMENT = _OneArgument(_call_node(_Branch("sequence", tuple, range(1), (None,)), _NO_KWARGS), ONE_ARRAY)
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:

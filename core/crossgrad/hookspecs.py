@@ -232,6 +232,17 @@ def seed(value: int) -> bool | None:
 
 
 @_hookspec
+def reseed(handle: Handle, value: int) -> bool | None:
+    """Make the handle's next random draws a function of `value` (below 2**31) alone, and return True.
+
+    Called before each training pass under a host that passes keys, so keep it quick. Touch only
+    what `set_random_state` puts back.
+
+    Default: `seed`, if the handle has random state.
+    """
+
+
+@_hookspec
 def get_random_state(handle: Handle) -> Mapping[str, NDArray] | None:
     """Return a copy of all that decides the handle's next random draws, such as dropout masks.
 

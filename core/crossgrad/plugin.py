@@ -21,6 +21,7 @@ from ._model import wrapper_for
 from ._params import FunctionParams
 from ._rules import AdamRule, AverageRule, Rule, SGDRule, Slots, Step, Stepper
 from ._tree import ONE_ARRAY, Structure, flatten, is_array, map_arrays
+from .driver import Driver
 from .hookspecs import hookimpl
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "Compile",
     "DType",
     "DeviceArray",
+    "Driver",
     "FunctionParams",
     "Handle",
     "NDArray",

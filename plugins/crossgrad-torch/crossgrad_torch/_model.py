@@ -209,6 +209,17 @@ def seed(value: int) -> bool:
 
 
 @hookimpl
+def reseed(handle: TorchHandle, value: int) -> bool:
+    torch.default_generator.manual_seed(value)  # torch.manual_seed is slow, and seeds every GPU
+    device = torch_device(handle.placement().device)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(value)
+    elif device.type == "mps":
+        torch.mps.manual_seed(value)
+    return True
+
+
+@hookimpl
 def get_random_state(handle: TorchHandle) -> dict[str, NDArray]:
     state = {"cpu": torch.get_rng_state().numpy()}
     device = torch_device(handle.placement().device)

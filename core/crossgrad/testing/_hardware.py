@@ -1,0 +1,79 @@
+"""Checks of devices and mixed precision."""
+
+from __future__ import annotations
+
+import numpy as np
+import pytest
+
+from .._chain import chain
+from .._errors import DeviceError, NotSupportedError
+from .._numpy.layers import Linear
+from .._optimizers import SGD, Adam
+from .._scaler import GradScaler
+from ._base import ModelKit, expect, expect_close, expect_same, sample, step
+from ._training import Reference
+
+
+class DeviceChecks(ModelKit):
+    def test_an_absent_device_is_refused_and_the_model_stays_whole(self) -> None:
+        dense = self._dense()
+        before = dense.model.device
+        with pytest.raises(DeviceError, match="present: cpu"):
+            dense.model.to_gpu(99)
+        expect(dense.model.device == before, "a refused move changed the device")
+        expect_close(dense.model.predict(sample(5, 4)), dense.output(sample(5, 4)), "a refused move broke it")
+
+    def test_gradients_and_optimizer_state_follow_the_weights(self) -> None:
+        dense, optimizer, X = self._dense(), SGD(0.1, momentum=0.9, averages=True), sample(5, 4)
+        reference = Reference(dense, momentum=0.9)
+        for device in (self.device, "cpu", self.device):
+            Y, backprop = dense.model.begin_update(X)
+            backprop(Y)
+            dense.model.to_device(device)
+            expect(
+                dense.model.device.startswith(device), "get_placement must report where to_device moved it"
+            )
+            dense.model.finish_update(optimizer)
+            reference.step(X, 0.1)
+        dense.expect_params("training across moves went wrong")
+
+    @pytest.mark.parametrize(("precision", "tolerance"), [("float16", 5e-3), ("bfloat16", 5e-2)])
+    def test_mixed_precision_computes_low_and_returns_float32(self, precision: str, tolerance: float) -> None:
+        if "mixed_precision" in self.lacks:
+            with pytest.raises(NotSupportedError, match="mixed precision"):
+                self._dense(mixed_precision=precision)
+            return
+        dense = self._dense(mixed_precision=precision, grad_scaler=GradScaler(256.0))
+        X, dY, modes = sample(5, 4), sample(5, 3), self.modes(dense.model)
+        Y, backprop = dense.model.begin_update(X)
+        dX, *weight_grads = dense.gradients(X, dY)
+        expect_close(backprop(dY), dX, "wrong input gradient in mixed precision", tolerance)
+        dense.expect_grads(
+            weight_grads[0], weight_grads[1], "wrong weight gradients in mixed precision", tolerance
+        )
+        for output in (Y, dense.model.predict(X)):
+            expect_close(output, dense.output(X), "wrong output in mixed precision", tolerance)
+            expect(
+                np.abs(output - dense.output(X)).max() > 1e-5, "forward must really compute in `precision`"
+            )
+        arrays = [Y, *dense.model.get_grads().values(), *dense.model.get_params().values()]
+        expect(all(a.dtype == np.float32 for a in arrays), "outputs, gradients and weights must stay float32")
+        dense.expect_params("mixed precision rounded the master weights")
+        expect(self.modes(dense.model) == modes, "mixed precision leaked a mode")
+
+    def test_an_overflow_skips_the_whole_chains_step(self) -> None:
+        self.require("mixed_precision")
+        layer = self._dense(mixed_precision="float16").model
+        model, optimizer = chain(Linear(4, n_in=2), layer, Linear(2, n_in=3)), Adam(0.1, averages=True)
+        scaler, before, X = layer.grad_scaler, model.get_params(), sample(5, 2)
+        assert scaler is not None
+        dX = model.begin_update(X)[1](np.full((5, 2), 1e3))
+        expect_close(dX, np.zeros((5, 2)), "float16 must overflow here, and gradient_norm must show it")
+        model.finish_update(optimizer)
+        expect_same(model.get_params(), before, "a step with an overflow must be skipped")
+        expect((scaler.scale, scaler.skipped) == (32768, 1), f"the scale must back off once; got {scaler}")
+        scaler.scale = 64.0
+        step(model, optimizer, X)
+        with model.use_params(optimizer.averages):
+            for name, value in model.get_params().items():
+                expect(np.isfinite(value).all() and (value != before[name]).any(), f"{name} did not recover")

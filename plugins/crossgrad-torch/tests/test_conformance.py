@@ -1,0 +1,68 @@
+import pytest
+import torch
+from torch import nn
+
+from crossgrad.testing import Conformance
+
+
+class MaskedEmbedding(nn.Module):
+    def __init__(self, table):
+        super().__init__()
+        self.table = nn.Embedding.from_pretrained(torch.tensor(table), freeze=False, sparse=True)
+
+    def forward(self, ids, mask):
+        return self.table(ids) * mask[..., None]
+
+
+class Scale(nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight = weight
+
+    def forward(self, x):
+        return x * self.weight
+
+
+class TestTorch(Conformance):
+    framework = "torch"
+
+    def dense(self, weight, bias):
+        linear = nn.Linear(*weight.shape)
+        # Not contiguous, which the fused kernels and the checkpoint writer must cope with.
+        linear.weight = nn.Parameter(torch.tensor(weight).T)
+        linear.bias = nn.Parameter(torch.tensor(bias))
+        return nn.Sequential(linear, nn.Tanh().eval())
+
+    def dropout(self):
+        return nn.Dropout(0.5)
+
+    def batch_norm(self, width):
+        return nn.BatchNorm1d(width)
+
+    def embedding(self, table):
+        return MaskedEmbedding(table)
+
+    def tied(self, weight):
+        shared = nn.Parameter(torch.tensor(weight))
+        return nn.Sequential(Scale(shared), Scale(shared))
+
+    def freeze(self, model):
+        model.native.requires_grad_(False)
+
+    def native_optimizer(self, native):
+        return torch.optim.SGD(native.parameters(), lr=0.1, momentum=0.9)
+
+    def modes(self, model):
+        return (
+            [module.training for module in model.native.modules()],
+            [weight.grad for weight in model.native.parameters()],
+            torch.is_grad_enabled(),
+            torch.is_autocast_enabled("cpu"),
+            torch.is_autocast_enabled("cuda"),
+            torch.get_num_threads(),
+        )
+
+
+@pytest.mark.gpu
+class TestTorchOnGpu(TestTorch):
+    device = "gpu"

@@ -3,7 +3,8 @@
 import abc
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -136,10 +137,12 @@ class JaxHandle(Handle, abc.ABC):
             "a function does not say which of its weights form a linear layer. Wrap it again with new params."
         )
 
+    def read_file(self, path: Path) -> Arrays | None:
+        """Return the variables in the library's own file, or None if it has none or this is not one."""
+        return None
 
-def outermost(names: Iterable[str], side: Side) -> str:
-    """Return the path of the module that holds the first or last of these variables."""
-    listed = list(names)
-    if not listed:
-        raise NotSupportedError("it has no linear layer")
-    return listed[0 if side == "input" else -1].rpartition(".")[0]
+    def write_file(self, path: Path) -> bool:
+        raise NotSupportedError(
+            "JAX and Flax have no single-file format of their own. Leave `format` out: the default is a "
+            "plain safetensors file."
+        )

@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -91,10 +92,10 @@ def _run(handle: JaxHandle, call: tuple[Structure, bool, Wanted | None, Precisio
             reason = error
     results = make_forward(handle, *call, jit=False)(*arguments)
     handle.compile = False
+    summary = f"{type(reason).__name__}: {reason}".splitlines()[0]
     warnings.warn(
-        f"This JAX layer cannot be traced, so it runs eagerly, which is much slower: {type(reason).__name__}: "
-        f"{str(reason).partition(chr(10))[0]} Pass compile=True to see the whole error, or compile=False to "
-        "silence this.",
+        f"This JAX layer cannot be traced, so it runs eagerly, which is much slower. {summary}\n"
+        "Pass compile=True to see the whole error, or compile=False to silence this.",
         CrossgradWarning,
         stacklevel=1,
     )
@@ -171,8 +172,29 @@ def resize(handle: JaxHandle, side: Side, width: int) -> bool:
 
 
 @hookimpl
+def read_native(handle: JaxHandle, path: Path) -> Mapping[str, Any] | None:
+    return handle.read_file(path)
+
+
+@hookimpl
+def write_native(handle: JaxHandle, path: Path) -> bool:
+    return handle.write_file(path)
+
+
+@hookimpl
 def seed(value: int) -> bool:
     _keys.reseed(value)
+    return True
+
+
+@hookimpl
+def reseed(handle: JaxHandle, value: int) -> bool:
+    handle.refresh()
+    handle.keys.restore(np.array([value, 0]))
+    if handle.streams:
+        with outside_traces():
+            fresh = _keys.restarted(list(handle.streams.values()), np.uint32(value))
+        handle.write(dict(zip(handle.streams, fresh, strict=True)))
     return True
 
 
@@ -212,7 +234,7 @@ def _dense_relu(params: Mapping[str, Any], X: Any) -> Any:
 def demo_stage(n_in: int, n_out: int) -> Any:
     from . import JaxWrapper
 
-    weight = np.random.default_rng(_keys.KeyStream().peek()).normal(0, (2 / n_in) ** 0.5, (n_in, n_out))
+    weight = _keys.new_generator().normal(0, (2 / n_in) ** 0.5, (n_in, n_out))
     params = {"weight": weight.astype(np.float32), "bias": np.zeros(n_out, np.float32)}
     return JaxWrapper(_dense_relu, params=params, name="dense_relu")
 

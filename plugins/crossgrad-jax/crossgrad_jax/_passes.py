@@ -87,7 +87,7 @@ def make_forward(
     precision: Precision,
     jit: bool,
 ) -> Callable[..., Any]:
-    """Return `(weights, state, inputs, key data) -> (trace, outputs, moved state, new residuals)`, on lists."""
+    """Return `(weights, state, inputs, key data) -> (trace, outputs, moved state, new residuals)`."""
     names, state_names = list(handle.weights), [*handle.state, *handle.streams]
     kept = set(state_names if train else handle.streams)
     sources: list[str | int] = []
@@ -149,7 +149,8 @@ def _refuse_hidden_arrays(structure: Structure, count: int) -> None:
     ]
     if hidden:
         raise NotSupportedError(
-            "the output holds arrays inside a custom pytree node. Return them in tuples, lists, dicts or dataclasses."
+            "the output holds arrays inside a custom pytree node. "
+            "Return them in tuples, lists, dicts or dataclasses."
         )
 
 

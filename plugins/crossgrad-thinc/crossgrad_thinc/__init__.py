@@ -6,7 +6,12 @@ ThincWrapper = wrapper_for("thinc")
 
 plugin = Plugin(
     module="thinc",
-    hooks=("crossgrad_thinc._model",),
+    hooks=(
+        "crossgrad_thinc._model",
+        "crossgrad_thinc._optimizers",
+        "crossgrad_thinc._files",
+        "crossgrad_thinc._resize",
+    ),
     model_types=("thinc.model.Model",),
     unpacks_inputs=False,
     strided=False,

@@ -28,10 +28,12 @@ def walk(node: Node, prefix: str = "") -> Iterator[tuple[str, Node]]:
 
 
 class ThincHandle(Handle):
-    """Attributes:
-    nodes: The distinct nodes.
-    places: For each weight's name, its node and its name there.
-    initialized: Whether `initialize` has run. A parameter that it left unset is optional.
+    """A model, with a cached list of its weights.
+
+    Attributes:
+        nodes: The distinct nodes, in the order of `Model.walk`.
+        places: For each weight's name, its node and its name there.
+        initialized: Whether `initialize` has run. A parameter that it left unset is optional.
     """
 
     native: Node
@@ -75,7 +77,7 @@ class ThincHandle(Handle):
         for node in self.nodes:
             for shim in node.shims:
                 raise NotSupportedError(
-                    f"the Thinc layer {node.name!r} holds a {type(shim).__name__}, whose weights and gradients "
+                    f"the Thinc layer {node.name!r} holds a {type(shim).__name__}, whose weights "
                     "Thinc does not show, so they would not be trained or saved. Put the model inside it "
                     'in a cg.chain, or make the layer with cg.embed(model, "thinc").'
                 )

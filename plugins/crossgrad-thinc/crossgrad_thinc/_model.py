@@ -99,9 +99,9 @@ def _warn_of_softmax(handle: ThincHandle) -> None:
     handle.warned = True
     if any(node.name == "softmax" and node.has_param("W") for node in handle.nodes):
         warnings.warn(
-            "Thinc's Softmax layer skips the softmax in its backward pass: it takes the gradient of the logits, "
-            "such as `probabilities - one_hot`. Any other gradient trains it wrongly. With cg.cross_entropy "
-            "use Linear; for true gradients use chain(Linear(), softmax_activation()).",
+            "Thinc's Softmax layer skips the softmax in its backward pass: it takes the gradient of the "
+            "logits, such as `probabilities - one_hot`. Any other gradient trains it wrongly. With "
+            "cg.cross_entropy use Linear; for true gradients use chain(Linear(), softmax_activation()).",
             CrossgradWarning,
             stacklevel=1,
         )
@@ -218,6 +218,12 @@ def to_device(handle: ThincHandle, device: str) -> bool:
         handle.native.to_cpu()
     else:
         handle.native.to_gpu(int(device.removeprefix("gpu:")))
+    return True
+
+
+@hookimpl
+def reseed(handle: ThincHandle, value: int) -> bool:
+    np.random.seed(value)
     return True
 
 

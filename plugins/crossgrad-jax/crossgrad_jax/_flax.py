@@ -1,0 +1,197 @@
+"""A Flax NNX module, trained in place."""
+
+import operator
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from crossgrad import NotSupportedError
+from crossgrad.plugin import Compile, Side, Variables, Widths, is_differentiable
+
+from ._arrays import outside_traces
+from ._handle import Arrays, JaxHandle, Requests, committed
+from ._linear import outermost, resized, widths_of
+
+_MODE_FLAGS = ("deterministic", "use_running_average")
+
+
+class _Owner:
+    """Stands for a variable, which cannot be weakly referenced, in every handle that holds it."""
+
+    def __init__(self, variable: Any) -> None:
+        self.variable = variable  # keeps its id from being reused
+
+
+_owners: weakref.WeakValueDictionary[int, _Owner] = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+
+
+def _owner_of(variable: Any) -> _Owner:
+    with _lock:
+        return _owners.setdefault(id(variable), _Owner(variable))
+
+
+def _children(node: Any) -> Mapping[Any, Any] | Sequence[Any] | None:
+    if isinstance(node, nnx.Pytree):
+        return vars(node)
+    return node if isinstance(node, dict | list | tuple) else None
+
+
+def _walk(node: Any, name: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Yield every path and what it leads to, in the order of definition, which NNX's own walks sort."""
+    yield name, node
+    children = _children(node)
+    if children is not None and id(node) not in above:
+        for key, child in children.items() if isinstance(children, Mapping) else enumerate(children):
+            yield from _walk(child, f"{name}.{key}" if name else str(key), (*above, id(node)))
+
+
+def _value(leaf: Any) -> Any:
+    return leaf.get_raw_value() if isinstance(leaf, nnx.Variable) else leaf
+
+
+def _as_array(name: str, value: Any) -> jax.Array | None:
+    if isinstance(value, np.ndarray):
+        return committed(np.array(value))
+    if isinstance(value, jax.Array | np.generic | int | float | complex):
+        return committed(value)
+    if any(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(value)):
+        raise NotSupportedError(f"the variable {name!r} holds several arrays. Give each its own variable.")
+    return None
+
+
+class FlaxHandle(JaxHandle):
+    def __init__(self, module: nnx.Module, compile: Compile) -> None:
+        super().__init__(compile, Requests(module))  # type: ignore[arg-type]
+        self.native, self.params = module, None
+        self._forms: dict[Any, object] = {}
+        self._read()
+
+    def _read(self) -> None:
+        graph, state = nnx.split(self.native)
+        nodes = dict(_walk(self.native))
+        # Arrays that are plain attributes are state too. They are set by path.
+        self._bare: dict[str, tuple[Any, ...]] = {}
+        unseen = {}
+        for path, leaf in nnx.to_flat_state(state):
+            name = ".".join(map(str, path))
+            unseen[name] = leaf
+            if not isinstance(leaf, nnx.Variable):
+                self._bare[name] = path
+        if hidden := unseen.keys() - nodes.keys():
+            raise NotSupportedError(
+                f"the variables {sorted(hidden)[:3]} are inside a custom pytree node. "
+                "Keep them in modules, lists or dicts."
+            )
+        weights, state, streams = {}, {}, {}
+        self._variables: dict[str, Any] = {}
+        self._aliases: dict[str, str] = {}
+        first_names: dict[int, str] = {}
+        for name, node in nodes.items():
+            is_stream = isinstance(node, nnx.RngState)
+            if isinstance(node, nnx.Variable):
+                if (first := first_names.setdefault(id(node), name)) != name:
+                    if not is_stream:
+                        self._aliases[name] = first
+                    continue
+                self._variables[name] = node
+            elif name not in self._bare:
+                continue
+            if (array := _as_array(name, _value(node))) is not None:
+                is_stream = is_stream or jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+                (streams if is_stream else weights if isinstance(node, nnx.Param) else state)[name] = array
+        self.weights, self.state, self.streams = weights, state, streams
+        self.frozen = frozenset(name for name, array in weights.items() if not is_differentiable(array.dtype))
+        self._owners = {name: _owner_of(self._variables[name]) for name in weights}
+        self._placement = None
+        try:  # a cheap stand-in, since a graph is hashed in full each time
+            self.form = self._forms.setdefault((graph, *weights, *state, *streams), object())
+        except TypeError:
+            self.form = object()
+        tables = [children for node in nodes.values() if (children := _children(node)) is not None]
+        self._views = [table.values() if isinstance(table, Mapping) else table for table in tables]
+        self._contents = list(chain.from_iterable(self._views))
+        self._values = self._raw_values()
+
+    def _raw_values(self) -> list[Any]:
+        return list(map(nnx.Variable.get_raw_value, self._variables.values()))
+
+    def refresh(self) -> None:
+        contents = list(chain.from_iterable(self._views))
+        if not (
+            len(contents) == len(self._contents)
+            and all(map(operator.is_, contents, self._contents))
+            and all(map(operator.is_, self._raw_values(), self._values))
+        ):
+            with outside_traces():
+                self._read()
+
+    def _assign(self, module: Any, variables: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            if name in self._bare:
+                nnx.update(module, nnx.from_flat_state([(self._bare[name], value)]))
+            else:
+                variables[name].set_raw_value(value)
+
+    def write(self, values: Mapping[str, Any]) -> None:
+        self.refresh()
+        with outside_traces():
+            self._assign(self.native, self._variables, values)
+        super().write(values)
+        self._values = self._raw_values()
+
+    def variables(self) -> Variables:
+        return Variables(self.weights, self.state, self.frozen, self._owners, self._aliases)
+
+    def call(
+        self, weights: Arrays, state: Arrays, args: Sequence[Any], kwargs: Arrays, key: Any, train: bool
+    ) -> tuple[Any, Arrays]:
+        module = nnx.clone(self.native)
+        nodes = dict(_walk(module))
+        self._assign(module, nodes, weights | state)
+        if train:  # a flag that the user has set stays, so a part in eval mode is frozen
+            for node in nodes.values():
+                for flag in _MODE_FLAGS:
+                    if isinstance(node, nnx.Module) and getattr(node, flag, False) is None:
+                        setattr(node, flag, False)
+        else:
+            module.eval()
+        output = module(*args, **self.requests.fill(args, kwargs, key, train))
+        known = {id(node) for node in nodes.values()}
+        nodes = dict(_walk(module))
+        for name, node in nodes.items():
+            is_new = isinstance(node, nnx.Variable) and id(node) not in known
+            if (is_new and name not in state and not isinstance(node, nnx.Intermediate)) or (
+                name in weights and _value(node) is not weights[name]
+            ):
+                raise NotSupportedError(
+                    f"the module creates or overwrites {name!r} while it runs, and that would be lost. "
+                    "Create variables before wrapping, and keep what changes in one that is no nnx.Param."
+                )
+        return output, {name: _value(nodes[name]) for name in state}
+
+    def widths(self) -> Widths:
+        def steps(module: Any) -> list[Any]:
+            if type(module) is nnx.Sequential:
+                return [step for layer in module.layers for step in steps(layer)]
+            return [] if isinstance(module, nnx.Dropout) else [module]
+
+        return widths_of(steps(self.native), nnx.Linear)
+
+    def resize(self, side: Side, width: int) -> None:
+        self.refresh()
+        prefix, linear = outermost(self.weights, side, dict(_walk(self.native)).get, nnx.Linear)
+        if not {f"{prefix}kernel", f"{prefix}bias"}.isdisjoint(chain(self._aliases, self._aliases.values())):
+            raise NotSupportedError(f"the weights of {prefix[:-1]!r} are tied to another layer's")
+        n_in, n_out = (width, linear.out_features) if side == "input" else (linear.in_features, width)
+        shapes = {f"{prefix}kernel": (n_in, n_out), f"{prefix}bias": (n_out,)}
+        self.write(
+            {n: resized(self.weights[n], shape, n_in) for n, shape in shapes.items() if n in self.weights}
+        )
+        linear.in_features, linear.out_features = n_in, n_out

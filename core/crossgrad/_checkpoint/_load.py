@@ -14,12 +14,13 @@ from .._update import Layers
 from .._variables import index_variables, require_built
 from .._weights import Weight, mark_changed
 from ._container import looks_like_safetensors
-from ._manifest import RESERVED, custom_name
+from ._manifest import custom_name
 from ._match import bulleted, match, require_fit
 from ._reader import FileSource, Source
 from ._save import Contents, contents_of
+from ._threads import both
 from ._training import Resume
-from ._undo import Undo, assign
+from ._undo import Readers, Undo, assign
 from ._writer import pack
 
 if TYPE_CHECKING:
@@ -39,13 +40,11 @@ def load(
             plain.append((prefix, layer))
     require_built(plain, "load weights")
     contents = contents_of(plain)
-    source.verify()
     pairs, problems = match(source, contents, claimed)
 
     with Undo() as undo:
+        before = _prepare(contents, pairs, source, problems if strict else [], undo)
         # Users' functions come first: they may change which weights there are.
-        if custom:
-            require_fit(problems, strict)
         for prefix, layer in custom:
             _deserialize(prefix, layer, source, undo)
         resume = None
@@ -54,7 +53,7 @@ def load(
             problems += resume.problems
         require_fit(problems, strict)
 
-        _write(contents, pairs, source, undo)
+        _write(contents, pairs, source, before, undo)
         if resume is not None:
             resume.apply(model, undo)
         source.check_unchanged()
@@ -65,20 +64,35 @@ def load(
         layer.grads, layer.overflowed = {}, False
 
 
-def _write(contents: Contents, pairs: dict[str, str], source: Source, undo: Undo) -> None:
-    by_layer: dict[Layer, dict[str, str]] = {}
+def _prepare(
+    contents: Contents, pairs: dict[str, str], source: Source, fatal: list[str], undo: Undo
+) -> dict[Layer, Readers]:
+    """Verify the source, and meanwhile keep the values that it will replace."""
+    if fatal:
+        source.verify()  # damage is the better explanation, if there is any
+        require_fit(fatal, True)
+
+    def keep() -> dict[Layer, Readers]:
+        before: dict[Layer, dict[str, Any]] = {}
+        for name in pairs:
+            entry = contents.entries[name]
+            before.setdefault(entry.layer, {}).update(undo.keep({entry.name: entry.array}))
+            contents.entries[name] = entry._replace(array=None)  # so that it is freed once it is replaced
+        return dict(before)
+
+    return both(source.verify, keep, source.size)[1]
+
+
+def _write(
+    contents: Contents, pairs: dict[str, str], source: Source, before: dict[Layer, Readers], undo: Undo
+) -> None:
+    by_layer: dict[Layer, dict[str, Any]] = {layer: {} for layer in before}
     for name, stored in pairs.items():
         entry = contents.entries[name]
-        by_layer.setdefault(entry.layer, {})[entry.name] = stored
-    # Taken out of `contents`, so that an array that a layer replaces is freed at once.
-    before: dict[Layer, dict[str, Any]] = {layer: {} for layer in by_layer}
-    for name in pairs:
-        entry = contents.entries.pop(name)
-        before[entry.layer] |= undo.keep({entry.name: entry.array})
-        del entry
-    for layer, stored_names in by_layer.items():
+        by_layer[entry.layer][entry.name] = functools.partial(source.read, stored)
+    for layer, readers in by_layer.items():
         undo.add(assign, layer, before[layer])
-        assign(layer, {name: functools.partial(source.read, stored) for name, stored in stored_names.items()})
+        assign(layer, readers)
 
 
 def _loaded_weights(
@@ -103,7 +117,7 @@ def _custom_part(prefix: str, layer: Layer, source: Source) -> list[str]:
     if custom_name(prefix) in source.specs:
         return [custom_name(prefix)]
     if layer.options.deserialize is not None and layer.options.serialize is None:
-        return [name for name in source.under(prefix) if not name.startswith(RESERVED)]
+        return source.variables_under(prefix)
     return []
 
 
@@ -131,10 +145,8 @@ def _deserialize(prefix: str, layer: Layer, source: Source, undo: Undo) -> None:
             )
         require_built([(prefix, layer)], "load weights")
         inner, contents = FileSource(io.BytesIO(data)), contents_of([("", layer)])
-        inner.verify()
         pairs, problems = match(inner, contents, ())
-        require_fit(problems, True)
-        _write(contents, pairs, inner, undo)
+        _write(contents, pairs, inner, _prepare(contents, pairs, inner, problems, undo), undo)
         return
 
     layer.variables()

@@ -19,7 +19,7 @@ from .._arrays import NDArray, aligned_empty, numpy_dtype
 from .._convert import to_numpy
 from .._errors import CheckpointError
 from ._container import Spec, damaged, header_length, parse_header
-from ._manifest import Manifest, crc_text, from_metadata
+from ._manifest import RESERVED, Manifest, crc_text, from_metadata
 from ._writer import spec_of
 
 _CHUNK = 2**19  # stays in the processor's cache between being read and being summed
@@ -39,13 +39,15 @@ class Source(abc.ABC):
 
     Attributes:
         specs: The tensors that can be loaded.
+        size: How many bytes `verify` may have to read.
         manifest: None unless crossgrad wrote them.
         unlisted: Tensors that another program added to a checkpoint. They are never loaded.
         removed: Tensors that another program took out of one.
     """
 
-    def __init__(self, specs: dict[str, Spec]) -> None:
+    def __init__(self, specs: dict[str, Spec], size: int = 0) -> None:
         self.specs = specs
+        self.size = size
         self.manifest: Manifest | None = None
         self.unlisted: list[str] = []
         self.removed: list[str] = []
@@ -62,6 +64,9 @@ class Source(abc.ABC):
 
     def under(self, prefix: str) -> list[str]:
         return [name for name in self.specs if name.startswith(prefix)]
+
+    def variables_under(self, prefix: str) -> list[str]:
+        return [name for name in self.under(prefix) if not name.startswith(RESERVED)]
 
 
 class ArraySource(Source):
@@ -88,7 +93,7 @@ class FileSource(Source):
             raise damaged("its header is empty")
         file.seek(8)
         self.extents, metadata = parse_header(file.read(length), self.size)
-        super().__init__({name: extent.spec for name, extent in self.extents.items()})
+        super().__init__({name: extent.spec for name, extent in self.extents.items()}, self.size)
         self.manifest = from_metadata(metadata)
         if self.manifest is not None:
             self._compare_with(self.manifest["tensors"])

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, MutableMapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._arrays import NDArray
 from .._convert import numpy_copies
@@ -18,7 +19,7 @@ from ._manifest import AVERAGES, NATIVE_OPTIMIZER, RANDOM, RESERVED, SLOTS
 from ._match import names
 from ._reader import Source
 from ._save import framework_name
-from ._undo import Undo, adopt
+from ._undo import Readers, Undo, adopt
 
 if TYPE_CHECKING:
     from .._model import Model
@@ -32,6 +33,11 @@ def _kind(optimizer: Optimizer) -> str:
 
 def _prefixed(prefix: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
     return {prefix + name: array for name, array in arrays.items()}
+
+
+def _overlap(prefix: str, other: str) -> bool:
+    """Return whether two layers hold the same names. An isolated chain is one layer that spans several."""
+    return prefix.startswith(other) or other.startswith(prefix)
 
 
 def _steps_natively(layer: Layer) -> bool:
@@ -71,6 +77,15 @@ def gather_training(model: Model, layers: Layers, optimizer: Optimizer) -> tuple
     }
 
 
+class _Kept(NamedTuple):
+    """One weight's slots or average: where they go, and the file's name for each array."""
+
+    layer: Layer
+    table: MutableMapping[Optimizer, Slots]
+    stored: dict[str, str]
+    updates: int
+
+
 class Resume:
     """A checked plan to restore the training state.
 
@@ -85,8 +100,7 @@ class Resume:
         self.layers, self.optimizer, self.source = layers, optimizer, source
         self.problems: list[str] = []
         self.saved: Mapping[str, Any] = (source.manifest or {}).get("training", {})
-        self.slots: list[tuple[Entry, Weight, dict[str, str], int]] = []
-        self.averages: list[tuple[Entry, Weight, dict[str, str], int]] = []
+        self.kept: list[_Kept] = []
         self.natives: list[tuple[str, Layer, bool]] = []
 
         removed = [name for name in source.removed if name.startswith(RESERVED)]
@@ -101,11 +115,13 @@ class Resume:
             if (name := loaded.get(weight)) is not None:
                 updates = self.saved["updates"].get(name, 0) if same_rule else 0
                 slots = {slot: f"{SLOTS}{name}/{slot}" for slot in optimizer.rule.slot_names if updates}
-                fits = self._fit(entry, slots)
-                self.slots.append((entry, weight, slots if fits else {}, updates if fits else 0))
-                has_average = same_averages and AVERAGES + name in source.specs
-                average = {"average": AVERAGES + name} if has_average else {}
-                self.averages.append((entry, weight, average if self._fit(entry, average) else {}, 0))
+                if not self._fit(entry, slots):
+                    slots, updates = {}, 0
+                self.kept.append(_Kept(entry.layer, weight.slots, slots, updates))
+                average = {"average": AVERAGES + name}
+                if not (same_averages and AVERAGES + name in source.specs and self._fit(entry, average)):
+                    average = {}
+                self.kept.append(_Kept(entry.layer, weight.averages, average, 0))
         for prefix, layer in layers:
             self._plan_native(prefix, layer, [weight in loaded for weight in layer.weights.values()])
 
@@ -113,13 +129,11 @@ class Resume:
         saved, optimizer = self.saved, self.optimizer
         if not saved:
             return False, False
-        slots = list(optimizer.rule.slot_names)
-        same_rule = (saved["optimizer"], saved["slots"]) == (_kind(optimizer), slots)
+        rules = (saved["optimizer"], saved["slots"]), (_kind(optimizer), list(optimizer.rule.slot_names))
+        same_rule = rules[0] == rules[1]
         if not same_rule:
-            self.problems.append(
-                f"it holds the state of {saved['optimizer']!r}, keeping {names(saved['slots']) or 'nothing'}, "
-                f"and the optimizer given is {_kind(optimizer)!r}, keeping {names(slots) or 'nothing'}"
-            )
+            theirs, ours = (f"{kind!r}, keeping {names(slots) or 'nothing'}" for kind, slots in rules)
+            self.problems.append(f"its optimizer was {theirs}, and the one given is {ours}")
         if saved["averages"] != optimizer.keeps_averages:
             self.problems.append(
                 f"its optimizer had averages={saved['averages']}, and the one given has "
@@ -136,7 +150,8 @@ class Resume:
         return True
 
     def _plan_native(self, prefix: str, layer: Layer, loaded: list[bool]) -> None:
-        in_file = prefix in self.saved.get("native_optimizers", ())
+        listed = self.saved.get("native_optimizers", ())
+        in_file = prefix in listed or bool(listed and self.source.under(NATIVE_OPTIMIZER + prefix))
         if layer.options.optimizer is None:
             if in_file:
                 self.problems.append(
@@ -154,16 +169,24 @@ class Resume:
 
     def apply(self, model: Model, undo: Undo) -> None:
         optimizer = self.optimizer
-        for attribute, plans in (("slots", self.slots), ("averages", self.averages)):
-            devices = {layer: layer.device for _, layer in self.layers}
-            for entry, weight, stored, updates in plans:
-                arrays = {slot: self.source.read(name) for slot, name in stored.items()}
-                arrays = adopt(entry.layer, arrays, devices[entry.layer]) if arrays else {}
-                slots = Slots(arrays, updates) if arrays or updates else None
-                _swap(getattr(weight, attribute), optimizer, slots, undo)
+        devices = {layer: layer.device for _, layer in self.layers}
+
+        def put(kept: _Kept, readers: Readers, updates: int) -> None:
+            kept.table.pop(optimizer, None)
+            if readers or updates:
+                arrays = {slot: read() for slot, read in readers.items()}
+                kept.table[optimizer] = Slots(adopt(kept.layer, arrays, devices[kept.layer]), updates)
+
         for _, layer in self.layers:
             layer.steppers.pop(optimizer, None)  # they hold on to the old slots
-        _swap(model._steps, optimizer, self.saved.get("step"), undo)
+        for kept in self.kept:
+            old = kept.table.get(optimizer) or Slots()
+            undo.add(put, kept, undo.keep(old.arrays), old.updates)
+            del old
+            readers = {slot: functools.partial(self.source.read, name) for slot, name in kept.stored.items()}
+            put(kept, readers, kept.updates)
+        undo.add(model._steps.__setitem__, optimizer, model._steps.get(optimizer, 0))
+        model._steps[optimizer] = self.saved.get("step", 0)
         undo.set(optimizer, "has_state", optimizer.has_state or bool(self.saved.get("step")))
         for prefix, layer, in_file in self.natives:
             self._restore_native(prefix, layer, in_file, undo)
@@ -187,25 +210,20 @@ class Resume:
 
     def _restore_layers(self, undo: Undo) -> None:
         assert self.source.manifest is not None
-        frameworks = {each["prefix"]: each["framework"] for each in self.source.manifest["layers"]}
         for prefix, layer in self.layers:
-            if (scaler := layer.scaler) and prefix in self.saved["scalers"]:
+            scalers = [each for other, each in self.saved["scalers"].items() if _overlap(prefix, other)]
+            if scalers and (scaler := layer.scaler):
                 for field in _SCALER_FIELDS:
-                    undo.set(scaler, field, self.saved["scalers"][prefix][field])
+                    undo.set(scaler, field, scalers[0][field])
             # One framework's random state means nothing to another.
-            if frameworks.get(prefix) == framework_name(layer) and (
-                state := self._read_under(RANDOM + prefix)
-            ):
+            saved_by = {
+                framework
+                for each in self.source.manifest["layers"]
+                if _overlap(prefix, each["prefix"])
+                for framework in each["framework"].split("+")
+            }
+            state = self._read_under(RANDOM + prefix)
+            if state and not saved_by.isdisjoint(framework_name(layer).split("+")):
                 before = numpy_copies(layer.hooks.get_random_state(layer.handle))
                 undo.add(layer.hooks.set_random_state, layer.handle, before)
                 layer.hooks.set_random_state(layer.handle, before | state)
-
-
-def _swap(table: MutableMapping[Optimizer, Any], optimizer: Optimizer, value: Any, undo: Undo) -> None:
-    def put(value: Any) -> None:
-        table.pop(optimizer, None)
-        if value is not None:
-            table[optimizer] = value
-
-    undo.add(put, table.get(optimizer))
-    put(value)

@@ -39,7 +39,8 @@ def _batches(readers: Readers) -> Iterator[dict[str, NDArray]]:
 
 def adopt(layer: Layer, arrays: Mapping[str, NDArray], device: str) -> dict[str, Any]:
     """Return new arrays, which nothing else holds, as the layer's framework's."""
-    return dict(zip(arrays, admit(list(arrays.values()), layer.framework, device, False), strict=True))
+    admitted = admit(list(arrays.values()), layer.framework, device, False) if arrays else []
+    return dict(zip(arrays, admitted, strict=True))
 
 
 def assign(layer: Layer, readers: Readers) -> None:

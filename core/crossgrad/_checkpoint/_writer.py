@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import zlib
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 import numpy as np
@@ -15,8 +14,7 @@ from .._convert import export, to_numpy
 from .._errors import CheckpointError
 from ._container import Spec, encode_header
 from ._manifest import Manifest, crc_text, to_metadata
-
-_WORTH_A_THREAD = 2**20
+from ._threads import both
 
 
 def spec_of(array: Any) -> Spec:
@@ -44,20 +42,14 @@ def write(file: IO[bytes], arrays: Mapping[str, Any], manifest: Manifest) -> Non
 
     # Checksums have a fixed width, so the header's length is known before they are.
     file.seek(len(encode_header(specs, to_metadata(manifest))))
-    with ThreadPoolExecutor(1) as pool:
-        for name in specs:
-            tensors[name]["crc32"] = crc_text(_write_one(file, raw_bytes(to_numpy(arrays[name])), pool))
+    for name in specs:
+        tensors[name]["crc32"] = crc_text(_write_one(file, raw_bytes(to_numpy(arrays[name]))))
     file.seek(0)
     file.write(encode_header(specs, to_metadata(manifest)))
 
 
-def _write_one(file: IO[bytes], data: memoryview, pool: ThreadPoolExecutor) -> int:
-    try:
-        crc = pool.submit(zlib.crc32, data) if len(data) >= _WORTH_A_THREAD else None
-    except RuntimeError:  # no new threads, as in a save from an exit handler
-        crc = None
-    file.write(data)
-    return crc.result() if crc else zlib.crc32(data)
+def _write_one(file: IO[bytes], data: memoryview) -> int:
+    return both(lambda: zlib.crc32(data), lambda: file.write(data), len(data))[0]
 
 
 def pack(arrays: Mapping[str, Any], manifest: Manifest) -> bytes:

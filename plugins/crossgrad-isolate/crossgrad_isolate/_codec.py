@@ -1,0 +1,200 @@
+"""Nested values as JSON, with their arrays in shared memory.
+
+None, booleans, numbers and strings stand for themselves. All else is a list that starts with a tag.
+A container's class crosses by name. Decoding imports nothing: where the class is not loaded, a stand-in
+with the same name and fields takes its place, and turns back into the original on the way home.
+"""
+
+import collections
+import dataclasses
+import functools
+import json
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from crossgrad import ArgumentTypeError, ConversionError
+from crossgrad.plugin import DType, is_array, numpy_dtype, to_numpy, type_name
+
+from ._memory import Memory
+
+_CANNOT = "cannot cross between processes"
+_PLAIN = frozenset({type(None), bool, int, float, str})
+_COLLECTIONS = {kind.__name__: kind for kind in (tuple, list, set, frozenset)}
+_FIELDS: dict[type, tuple[str, ...]] = {
+    complex: ("real", "imag"),
+    range: ("start", "stop", "step"),
+    slice: ("start", "stop", "step"),
+}
+_RECORDS = {kind.__name__: kind for kind in _FIELDS}
+
+_dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_sent_classes: dict[tuple[str, str], type] = {}  # finds those that no module holds, such as local ones
+
+
+class _Refused(Exception):
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+        self.path = ""
+
+
+def encode(values: Mapping[str, Any], memory: Memory) -> str:
+    """Return named values as one line of JSON. An error calls a value by its name."""
+    memory.rewind()
+    encoded = {}
+    for name, value in values.items():
+        try:
+            encoded[name] = value if type(value) in _PLAIN else _encode(value, memory)
+        except _Refused as refused:
+            raise ArgumentTypeError(f"{name}{refused.path} {_CANNOT}: {refused.reason}") from None
+        except RecursionError:
+            raise ArgumentTypeError(f"{name} {_CANNOT}: it contains itself") from None
+    return _dumps(encoded)
+
+
+@functools.cache
+def _dtype_name(dtype: DType) -> str:
+    return dtype.str if dtype.kind in "biufc" and dtype.type.__module__ == "numpy" else dtype.name
+
+
+def _encode(value: Any, memory: Memory) -> Any:
+    kind = type(value)
+    if kind in _PLAIN:
+        return value
+    if kind is dict:
+        return ["dict", *_encode_items(value, memory)]
+    if _COLLECTIONS.get(kind.__name__) is kind:
+        return [kind.__name__, _encode_each(range(len(value)), value, memory)]
+    if is_array(value):
+        try:
+            array = to_numpy(value)
+        except ConversionError as error:
+            raise _Refused(str(error)) from None
+        tag = "scalar" if isinstance(value, np.generic) else "array"
+        return [tag, memory.put(array), array.shape, _dtype_name(array.dtype)]
+    if kind is bytes:
+        return ["bytes", memory.put(np.frombuffer(value, np.uint8)), [len(value)], "uint8"]
+    if kind in _FIELDS:
+        return [kind.__name__, [_encode(getattr(value, field), memory) for field in _FIELDS[kind]]]
+    if isinstance(value, Mapping):
+        return ["mapping", _name(kind), *_encode_items(value, memory)]
+    if isinstance(value, tuple | list):
+        form = "namedtuple" if hasattr(kind, "_make") else "tuple" if isinstance(value, tuple) else "list"
+        fields = list(getattr(kind, "_fields", ()))
+        return [f"{form} subclass", _name(kind), fields, _encode_each(range(len(value)), value, memory)]
+    if dataclasses.is_dataclass(kind):
+        names = [field.name for field in dataclasses.fields(kind) if hasattr(value, field.name)]
+        items = {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
+        return ["dataclass", _name(kind), *_encode_items(items, memory)]
+    raise _Refused(
+        f"it is a {type_name(value)}, and nothing is pickled. Use arrays, numbers, strings, bytes and None, in "
+        "tuples, lists, dicts and dataclasses. The factory can wrap its model with converters for anything else."
+    )
+
+
+def _encode_each(keys: Any, values: Any, memory: Memory) -> list[Any]:
+    encoded: list[Any] = []
+    for key, value in zip(keys, values, strict=True):
+        try:
+            encoded.append(value if type(value) in _PLAIN else _encode(value, memory))
+        except _Refused as refused:
+            refused.path = f"[{key!r}]{refused.path}"
+            raise
+    return encoded
+
+
+def _encode_items(items: Mapping[Any, Any], memory: Memory) -> tuple[list[Any], list[Any]]:
+    return _encode_each(items, items, memory), _encode_each(items, items.values(), memory)
+
+
+def _name(kind: type) -> tuple[str, str]:
+    name = kind.__module__, kind.__qualname__
+    _sent_classes[name] = kind
+    return name
+
+
+def decode(parsed: Mapping[str, Any], memory: Memory) -> dict[str, Any]:
+    """Undo `encode`, given the parsed JSON. Arrays are private NumPy copies."""
+    return {name: _decode(node, memory) for name, node in parsed.items()}
+
+
+def _decode(node: Any, memory: Memory) -> Any:
+    if type(node) is not list:
+        return node
+    tag = node[0]
+    if tag in ("array", "scalar", "bytes"):
+        array = memory.get(node[1], node[2], numpy_dtype(node[3]))
+        return array if tag == "array" else array[()] if tag == "scalar" else array.tobytes()
+    values = [_decode(child, memory) for child in node[-1]]
+    if tag in _COLLECTIONS:
+        return _COLLECTIONS[tag](values)
+    if tag in _RECORDS:
+        return _RECORDS[tag](*values)
+    keys = tuple([_decode(key, memory) for key in node[-2]])
+    if tag == "dict":
+        return dict(zip(keys, values, strict=True))
+    module, qualname = node[1]
+    kind = _loaded_class(module, qualname)
+    built = None if kind is None else _build(tag, kind, keys, values)
+    if built is None:
+        built = _build(tag, _stand_in(tag, module, qualname, () if tag == "mapping" else keys), keys, values)
+    return built
+
+
+def _loaded_class(module: str, qualname: str) -> type | None:
+    found: Any = sys.modules.get(module)
+    for part in qualname.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return _sent_classes.get((module, qualname), found if isinstance(found, type) else None)
+
+
+def _build(tag: str, kind: Any, keys: tuple[Any, ...], values: list[Any]) -> Any:
+    """Return a container of that class, or None if this process's class of that name does not fit."""
+    if tag == "dataclass":
+        if not dataclasses.is_dataclass(kind):
+            return None
+        built = object.__new__(kind)  # type: ignore[arg-type]  # __init__ has seen these values once already
+        for key, value in zip(keys, values, strict=True):
+            object.__setattr__(built, key, value)
+        return built
+    if tag == "namedtuple subclass":
+        return kind._make(values) if getattr(kind, "_fields", None) == keys else None
+    try:
+        if tag != "mapping":
+            built = kind(values) if issubclass(kind, tuple | list) else None
+            return built if built is not None and len(built) == len(values) else None
+        if not issubclass(kind, Mapping):
+            return None
+        items = dict(zip(keys, values, strict=True))
+        built = kind(**items) if dataclasses.is_dataclass(kind) else kind(items)  # type: ignore[call-arg]
+        return built if tuple(built) == keys else None
+    except Exception:  # a class with arguments of its own
+        return None
+
+
+class _Attributes(dict[Any, Any]):
+    """Stands in for a mapping such as transformers' `ModelOutput`, whose items are also attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+@functools.cache
+def _stand_in(tag: str, module: str, qualname: str, fields: tuple[str, ...]) -> type:
+    name = qualname.rpartition(".")[2]
+    kind: type
+    if tag == "dataclass":
+        kind = dataclasses.make_dataclass(name, fields)
+    elif tag == "namedtuple subclass":
+        kind = collections.namedtuple(name, fields, rename=True)  # type: ignore[misc]
+    else:
+        kind = type(
+            name, ({"mapping": _Attributes, "tuple subclass": tuple, "list subclass": list}[tag],), {}
+        )
+    kind.__module__, kind.__qualname__ = module, qualname
+    return kind

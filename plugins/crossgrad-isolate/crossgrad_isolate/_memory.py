@@ -1,0 +1,65 @@
+"""The shared memory through which arrays cross. It has no name, so it ends with the processes that hold it."""
+
+import mmap
+import os
+import tempfile
+from collections.abc import Sequence
+
+import numpy as np
+
+from crossgrad.plugin import DType, NDArray
+
+_ALIGNMENT = 64
+_GROWTH = 1 << 20
+
+
+def create() -> int:
+    """Return the descriptor of new, empty shared memory."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("crossgrad-isolate")
+    with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
+        return os.dup(file.fileno())
+
+
+class Memory:
+    """One process's mapping. The two take turns: each copies a message's arrays out before it answers."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self._map: mmap.mmap | bytearray = bytearray()
+        self._used = 0
+
+    def rewind(self) -> None:
+        """Start a new message."""
+        self._used = 0
+
+    def put(self, array: NDArray) -> int:
+        """Add an array to the message, and return its offset."""
+        offset = self._used
+        end = offset + array.nbytes
+        if end > len(self._map):
+            self._grow(end + -end % _GROWTH)
+        np.ndarray(array.shape, array.dtype, self._map, offset)[...] = array
+        self._used = end + -end % _ALIGNMENT
+        return offset
+
+    def get(self, offset: int, shape: Sequence[int], dtype: DType) -> NDArray:
+        """Return a copy of an array that the other process has put."""
+        array = np.empty(shape, dtype)
+        if offset + array.nbytes > len(self._map):
+            self._map = mmap.mmap(self.descriptor, 0)
+        array[...] = np.ndarray(shape, dtype, self._map, offset)
+        return array
+
+    def _grow(self, size: int) -> None:
+        present = os.fstat(self.descriptor).st_size
+        if size > present:
+            if hasattr(os, "posix_fallocate"):  # raises where a later write would end the process
+                os.posix_fallocate(self.descriptor, present, size - present)
+            else:
+                os.ftruncate(self.descriptor, size)
+        self._map = mmap.mmap(self.descriptor, 0)
+
+    def close(self) -> None:
+        self._map = bytearray()
+        os.close(self.descriptor)

@@ -1,0 +1,124 @@
+"""The parent's stand-in for a model in a worker."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NoReturn
+
+from crossgrad import NotSupportedError
+from crossgrad.plugin import NDArray, Variables
+
+from ._errors import WorkerError
+from ._worker import CLOSED, Ref, Worker
+
+
+class Fetched(Mapping[str, NDArray]):
+    """Arrays in the worker. Their names are at hand, and their values cross only when one is read."""
+
+    def __init__(self, names: Collection[str], fetch: Callable[[], Mapping[str, NDArray]]) -> None:
+        self._names = dict.fromkeys(names)
+        self._fetch = fetch
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __getitem__(self, name: str) -> NDArray:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._fetch()[name]
+
+
+class _Owner:
+    """Stands for one weight, so that two wrappers of one `Remote` know that they share it."""
+
+
+class Remote:
+    """A model in a worker. This is what an isolated model's `native` is.
+
+    Attributes:
+        worker: The worker.
+        framework: The framework that computes the model there.
+    """
+
+    def __init__(self, worker: Worker, ref: Ref, framework: str, is_copy: bool = False) -> None:
+        self.worker = worker
+        self.framework = framework
+        self.is_copy = is_copy
+        self._ref: Ref | None = ref
+        self._layout: list[Any] | None = None
+        self._owners: dict[str, _Owner] = {}
+        self._fetched: dict[object, dict[str, NDArray]] = {}
+
+    @property
+    def closed(self) -> bool:
+        return self._ref is None or self.worker.ended
+
+    def close(self) -> None:
+        if not self.is_copy:
+            self.worker.close()
+        self._ref = None
+        self.forget()
+
+    def read(self, method: str, /, **arguments: Any) -> Any:
+        """Make a call that changes no variable."""
+        if self._ref is None:
+            raise WorkerError(CLOSED)
+        return self.worker.call(method, model=self._ref.key, **arguments)
+
+    def change(self, method: str, /, *, same_names: bool = False, **arguments: Any) -> Any:
+        """Make a call after which the variables must be read again."""
+        try:
+            return self.read(method, **arguments)
+        finally:
+            # The core reads the state to undo a pass that failed. A dead worker's cannot have moved.
+            if not self.worker.ended:
+                self.forget(same_names)
+
+    def forget(self, same_names: bool = False) -> None:
+        self._fetched = {}
+        if not same_names:
+            self._layout = None
+
+    def fetch(self, method: str, **arguments: Any) -> dict[str, NDArray]:
+        """Return the arrays that a call gives, which are kept until the model next changes."""
+        fetched, key = self._fetched, (method, *arguments.values())
+        if key not in fetched:
+            arrays = self.read(method, **arguments)
+            for array in arrays.values():
+                array.setflags(write=False)  # writing to a copy would do nothing
+            fetched[key] = arrays
+        return fetched[key]
+
+    def variables(self) -> Variables:
+        layout = self._layout
+        if layout is None:
+            layout = self._layout = self.read("layout")
+            if list(self._owners) != layout[0]:
+                self._owners = {name: self._owners.get(name) or _Owner() for name in layout[0]}
+        params, state, frozen, aliases, built = layout
+        return Variables(
+            Fetched(params, lambda: self.fetch("values", part="params")),
+            Fetched(state, lambda: self.fetch("values", part="state")),
+            set(frozen),
+            self._owners,
+            aliases,
+            built,
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Remote":
+        ref = Ref(self.worker)
+        self.read("copy", key=ref.key)
+        return Remote(self.worker, ref, self.framework, is_copy=True)
+
+    def __reduce__(self) -> NoReturn:
+        raise NotSupportedError(
+            "an isolated model cannot be pickled, since it lives in another process. Save it with to_bytes(), "
+            "then call isolate() again and load that with from_bytes()."
+        )
+
+    def __repr__(self) -> str:
+        return f"<{self.framework} model in process {self.worker.pid}>"

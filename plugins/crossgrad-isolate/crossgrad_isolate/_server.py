@@ -1,0 +1,64 @@
+"""The worker's loop. Each request is a line, `NUMBER JSON`, and its reply repeats the number."""
+
+import json
+import os
+import signal
+from typing import Any
+
+from . import _codec
+from ._errors import describe
+from ._guests import Guests
+from ._memory import Memory
+
+# Ctrl-C may cut these short. The others change weights or optimizer state, and run to their end.
+_INTERRUPTIBLE = frozenset({"forward", "backward"})
+
+
+class Server:
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+        self.guests = Guests()
+        self.interruptible = False
+
+    def on_interrupt(self, *_: Any) -> None:
+        if self.interruptible:
+            self.interruptible = False
+            raise KeyboardInterrupt
+
+    def answer(self, notices: dict[str, Any], method: str | None, arguments: Any) -> str:
+        try:
+            self.guests.notice(**notices)
+            result = None
+            if method is not None:
+                named = _codec.decode(arguments, self.memory)
+                try:
+                    self.interruptible = method in _INTERRUPTIBLE
+                    result = getattr(self.guests, method)(**named)
+                finally:
+                    self.interruptible = False
+            name = "Y" if method == "forward" else "result"
+            return f"[null,{_codec.encode({name: result}, self.memory)}]"
+        except KeyboardInterrupt as interrupt:
+            error = RuntimeError("the call was interrupted").with_traceback(interrupt.__traceback__)
+            return json.dumps([describe(error), {}])
+        except Exception as error:
+            return json.dumps([describe(error), {}])
+
+
+def serve(requests: int, replies: int, memory: int) -> None:
+    server = Server(Memory(memory))
+    signal.signal(signal.SIGINT, server.on_interrupt)
+    pid = os.getpid()
+    with open(requests, "rb") as incoming, open(replies, "wb") as outgoing:
+        for line in incoming:
+            number, _, text = line.partition(b" ")
+            try:
+                request = json.loads(text)
+            except ValueError:  # Ctrl-C has cut the parent's write short, and it wants no answer
+                continue
+            reply = server.answer(*request)
+            if os.getpid() != pid:  # the guest has forked, and its child has come back here
+                os._exit(0)
+            if number != b"-":
+                outgoing.write(b"\n%s %s\n" % (number, reply.encode()))
+                outgoing.flush()

@@ -1,0 +1,316 @@
+"""The parent's end of a worker: starting it, calling it, and seeing it gone."""
+
+import collections
+import contextlib
+import functools
+import itertools
+import json
+import os
+import select
+import signal
+import subprocess
+import threading
+import time
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from . import _codec, _environment, _memory
+from ._errors import WorkerError, WorkerTimeoutError, rebuild
+from ._output import Output
+
+_GRACE = 5.0  # seconds that a worker gets to end by itself
+_LOOK_EVERY = 0.2  # seconds; a child of a dead worker may hold its pipes open
+
+living: "weakref.WeakSet[Worker]" = weakref.WeakSet()
+
+
+class Process:
+    """A worker's process, pipes and memory. Apart from `Worker`, so that it can be ended when that is dropped."""
+
+    def __init__(self, python: str, env: Mapping[str, str]) -> None:
+        memory = _memory.create()
+        their_requests, self.requests = os.pipe()
+        their_lifeline, self.lifeline = os.pipe()
+        self.replies, their_replies = os.pipe()
+        stdout, their_stdout = os.pipe()
+        stderr, their_stderr = os.pipe()
+        self.memory = _memory.Memory(memory)
+        self.output = Output(stdout, stderr)
+        self.busy = True
+        self._open = [self.requests, self.replies, self.lifeline]
+        passed = (their_requests, their_replies, memory, their_lifeline)
+        try:
+            self.popen = subprocess.Popen(
+                [python, "-u", str(Path(__file__).with_name("_boot.py")), *map(str, passed)],
+                stdin=subprocess.DEVNULL,
+                stdout=their_stdout,
+                stderr=their_stderr,
+                pass_fds=passed,
+                env={"PYTHONFAULTHANDLER": "1", "PYTHONIOENCODING": "utf-8:replace", **os.environ, **env},
+                start_new_session=True,  # the terminal's Ctrl-C reaches the parent alone, which decides
+            )
+        except BaseException:
+            self.release()
+            raise
+        finally:
+            for descriptor in (their_requests, their_replies, their_lifeline, their_stdout, their_stderr):
+                os.close(descriptor)
+        os.set_blocking(self.requests, False)
+
+    def release(self) -> None:
+        descriptors, self._open = self._open, []
+        for descriptor in descriptors:
+            os.close(descriptor)
+        if descriptors:
+            self.memory.close()
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.popen.pid, number)
+
+    def end(self) -> None:
+        """End the worker and all that it has started. One that is idle first gets time to tidy up."""
+        if not self._open:
+            return
+        try:
+            if not self.busy:
+                self._open.remove(self.requests)
+                os.close(self.requests)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self.popen.wait(_GRACE)
+        finally:
+            self.signal(signal.SIGKILL)
+            self.release()
+            self.popen.wait()
+        self.output.drain()
+
+
+class Ref:
+    """Names an object in the worker, which drops it when this is dropped."""
+
+    __slots__ = ("key", "worker")
+
+    def __init__(self, worker: "Worker") -> None:
+        self.worker: Worker | None = worker
+        self.key = next(worker.numbers)
+
+    def disown(self) -> None:
+        """Note that the worker has dropped the object by itself."""
+        self.worker = None
+
+    def __del__(self) -> None:
+        if self.worker is not None:
+            self.worker.free(self.key)
+
+
+class Worker:
+    """A running worker. Calls from several threads take turns.
+
+    Attributes:
+        timeout: The seconds that one call may take, or None.
+        seed: A seed to send with the next call, or None.
+        has_model: Whether a factory has returned, so that there are weights to lose.
+    """
+
+    def __init__(self, python: str, timeout: float | None, env: Mapping[str, str]) -> None:
+        self.python = python
+        self.timeout = timeout
+        self.seed: int | None = None
+        self.has_model = False
+        self.numbers = itertools.count(1)
+        self._freed: collections.deque[int] = collections.deque()
+        self._lock = threading.Lock()
+        self._received = bytearray()
+        self._deadline: float | None = None
+        self._closed = False
+        self._error = functools.partial(WorkerError, CLOSED)  # makes what a call raises once it has ended
+        try:
+            self._process = Process(python, env)
+        except OSError as error:
+            raise WorkerError(_environment.cannot_start(python, error)) from None
+        self.pid = self._process.popen.pid
+        self._finalizer = weakref.finalize(self, self._process.end)
+        living.add(self)
+        self._readable, self._writable = select.poll(), select.poll()
+        self._readable.register(self._process.replies, select.POLLIN)
+        self._writable.register(self._process.requests, select.POLLOUT)
+        try:
+            self._greet()
+        except BaseException:
+            self.close()
+            raise
+
+    def _greet(self) -> None:
+        self._start_clock()
+        try:
+            survey = self._receive(0)
+        except WorkerTimeoutError:
+            raise
+        except WorkerError as error:
+            advice = _environment.no_greeting(self.python)
+            raise WorkerError(f"{error}\n{advice}", error.status, error.output) from None
+        if objection := _environment.objection(self.python, survey):
+            raise WorkerError(objection)
+        self._send(b"\n")
+        self._process.busy = False
+
+    @property
+    def ended(self) -> bool:
+        return self._closed or not self._finalizer.alive
+
+    def call(self, method: str, /, **arguments: Any) -> Any:
+        """Run a method of `Guests` in the worker, and return its result."""
+        process = self._process
+        with self._lock:
+            if self.ended:
+                raise self._error()
+            try:
+                self._start_clock()
+                if process.busy:
+                    # An interrupted call may still be using the memory. Wait for it, and skip its reply.
+                    self._exchange(None, "{}")
+                    self._start_clock()
+                error, results = self._exchange(method, _codec.encode(arguments, process.memory))
+                results = _codec.decode(results, process.memory)
+            except KeyboardInterrupt:
+                if process.busy and not self.ended:
+                    process.signal(signal.SIGINT)
+                raise
+            except OSError as failure:
+                if isinstance(failure, WorkerError):
+                    raise
+                raise WorkerError(f"cannot pass arrays through shared memory: {failure}") from failure
+        process.output.drain()
+        self._send_freed()
+        if error is not None:
+            raise rebuild(error)
+        (result,) = results.values()
+        return result
+
+    def _notices(self) -> str:
+        notices: dict[str, Any] = {}
+        if self._freed:
+            notices["freed"] = [self._freed.popleft() for _ in range(len(self._freed))]
+        if self.seed is not None:
+            notices["seed"], self.seed = self.seed, None
+        return json.dumps(notices) if notices else "{}"
+
+    def _exchange(self, method: str | None, arguments: str) -> Any:
+        number = next(self.numbers)
+        self._process.busy = True
+        name = f'"{method}"' if method else "null"
+        # The first newline ends whatever an interrupted write has left in the pipe.
+        start = "" if method else "\n"
+        self._send(f"{start}{number} [{self._notices()},{name},{arguments}]\n".encode())
+        reply = self._receive(number)
+        self._process.busy = False
+        return reply
+
+    def free(self, key: int) -> None:
+        """Have the worker drop an object. The garbage collector calls this, so it never waits."""
+        self._freed.append(key)
+        self._send_freed()
+
+    def _send_freed(self) -> None:
+        if self._freed and self._lock.acquire(blocking=False):
+            try:
+                while self._freed and not self.ended:
+                    key = self._freed.popleft()
+                    try:  # a write this short is whole or not at all
+                        os.write(self._process.requests, b'\n- [{"freed":[%d]},null,{}]\n' % key)
+                    except OSError:  # the pipe is full or broken, and the next call sees to that
+                        self._freed.append(key)
+                        break
+            finally:
+                self._lock.release()
+
+    def _start_clock(self) -> None:
+        self._deadline = None if self.timeout is None else time.monotonic() + self.timeout
+
+    def _wait(self, poll: "select.poll") -> None:
+        while True:
+            left = _LOOK_EVERY if self._deadline is None else self._deadline - time.monotonic()
+            if poll.poll(1000 * min(max(left, 0), _LOOK_EVERY)):
+                return
+            if self._process.popen.poll() is not None:
+                self._fail()
+            if left <= 0:
+                self._fail(timed_out=True)
+
+    def _send(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[os.write(self._process.requests, rest) :]
+            except BlockingIOError:
+                self._wait(self._writable)
+            except BrokenPipeError:
+                self._fail()
+
+    def _receive(self, number: int) -> Any:
+        start = b"%d " % number
+        while True:
+            self._wait(self._readable)
+            data = os.read(self._process.replies, 1 << 16)
+            if not data:
+                self._fail()
+            self._received += data
+            if b"\n" in data:
+                *lines, self._received = self._received.split(b"\n")
+                for line in lines:
+                    if line.startswith(start):
+                        return json.loads(line[len(start) :].decode())
+
+    def _fail(self, timed_out: bool = False) -> NoReturn:
+        process, closed = self._process, self._closed
+        process.busy = timed_out  # one that is on its way out gets time to choose its own exit status
+        self._finalizer()
+        if not closed:
+            status, output = process.popen.returncode, process.output.tail
+            what = f"gave no answer within its timeout of {self.timeout:g} s, and " if timed_out else ""
+            loss = "Its weights are lost: isolate the model again and load a checkpoint. " * self.has_model
+            message = f"the worker ({self.python}) {what}{_ending(status)}. {loss}" + (
+                f"Its last output:\n{output.rstrip()}" if output.strip() else "It printed nothing."
+            )
+            kind = WorkerTimeoutError if timed_out else WorkerError
+            self._error = functools.partial(kind, message, status, output)
+        raise self._error()
+
+    def close(self) -> None:
+        """End the worker. A call that is waiting for it, in another thread or under a signal handler, fails."""
+        self._closed = True
+        if self._process.busy and self._finalizer.alive:
+            self._process.signal(signal.SIGKILL)
+        if self._lock.acquire(timeout=1):
+            try:
+                self._finalizer()
+            finally:
+                self._lock.release()
+
+    def abandon(self) -> None:
+        """In a forked child: let go of the worker, which stays the parent's and must end with it."""
+        self._lock = threading.Lock()
+        self._error = functools.partial(WorkerError, _FORKED)
+        self._finalizer.detach()
+        self._process.release()
+
+
+CLOSED = "this isolated model is closed. Use it, and save it, inside its `with` block."
+_FORKED = "an isolated model cannot be used in a forked process. Call isolate() in that process."
+
+
+def _ending(status: int) -> str:
+    if status >= 0:
+        return f"ended with exit status {status}"
+    names = {each.value: each.name for each in signal.Signals}
+    return f"was killed by {names.get(-status, 'a signal')} (exit status {status})"
+
+
+def _after_fork() -> None:
+    for worker in list(living):
+        worker.abandon()
+
+
+os.register_at_fork(after_in_child=_after_fork)

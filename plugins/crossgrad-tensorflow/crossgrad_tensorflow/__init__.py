@@ -10,6 +10,10 @@ plugin = Plugin(
         "crossgrad_tensorflow._arrays",
         "crossgrad_tensorflow._model",
         "crossgrad_tensorflow._optimizers",
+        "crossgrad_tensorflow._random",
+        "crossgrad_tensorflow._copy",
+        "crossgrad_tensorflow._files",
+        "crossgrad_tensorflow._resize",
     ),
     array_types=(
         "tensorflow.Tensor",

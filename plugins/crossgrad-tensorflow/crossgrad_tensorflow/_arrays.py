@@ -94,7 +94,7 @@ def _export(array: Any) -> Portable:
 def _borrow(array: NDArray) -> tf.Tensor:
     dtype = to_tf_dtype(array.dtype)
     if not array.size:
-        return EagerTensor(array, _CPU, dtype)
+        return EagerTensor(array, _CPU, dtype.as_datatype_enum)
     if array.dtype.isbuiltin != 1:  # NumPy does not export bfloat16 and the like
         bits = _borrow(array.view(f"u{array.itemsize}"))
         with tf.init_scope(), tf.device(_CPU):
@@ -109,7 +109,7 @@ def _from_device(array: DeviceArray, for_model: bool) -> tf.Tensor:
     if isinstance(array, TensorFlowDeviceArray):
         return array.array
     if array.device == "mps":
-        return EagerTensor(array.to_numpy(), _CPU, to_tf_dtype(array.dtype))
+        return EagerTensor(array.to_numpy(), _CPU, to_tf_dtype(array.dtype).as_datatype_enum)
     capsule = array.__dlpack__()
     wait_for_gpu(array.__dlpack_device__()[1])
     tensor = _from_dlpack(capsule)

@@ -66,7 +66,9 @@ def run(handle: TensorFlowHandle, inputs: list[tf.Tensor], request: Request) -> 
     try:
         family = handle.traces.get(_key(handle, inputs, shapes, request))
     except (TypeError, ValueError) as error:
-        return _fall_back(handle, inputs, request, f"an argument cannot be compared with earlier ones ({error})")
+        return _fall_back(
+            handle, inputs, request, f"an argument cannot be compared with earlier ones ({error})"
+        )
     trace = family and family.find(inputs, shapes)
     if trace is not None:
         return trace.forward(inputs)

@@ -37,7 +37,12 @@ class Graph:
 
     def __call__(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         eager = context.context()
-        attributes = ("executor_type", "", "config_proto", eager.function_call_options.config_proto_serialized)
+        attributes = (
+            "executor_type",
+            "",
+            "config_proto",
+            eager.function_call_options.config_proto_serialized,
+        )
         try:
             return pywrap_tfe.TFE_Py_Execute(
                 eager._handle, self.device, self._name, tensors, attributes, self._count
@@ -57,6 +62,13 @@ def warn_of_fallback(what: str, reason: str) -> None:
 
 def _is_differentiable(tensor: tf.Tensor) -> bool:
     return tensor.dtype.is_floating or tensor.dtype.is_complex
+
+
+def _hides_draws(graph: tf.Graph) -> bool:
+    kinds = {operation.type for operation in graph.get_operations()}
+    for function in graph._functions.values():
+        kinds.update(node.op for node in function.cached_definition.node_def)
+    return any(kind.startswith(("Random", "TruncatedNormal", "Multinomial")) for kind in kinds)
 
 
 class _Backward:
@@ -128,6 +140,7 @@ class Trace:
         self.kept = [*returned, *self.graph.concrete.inputs]
         if self.whole is not None and not self.whole.link(self.kept):
             raise ValueError("its gradient reads tensors of another graph")
+        handle.hides_draws |= _hides_draws(self.graph.concrete.graph)
         self.differentiable = tuple(map(_is_differentiable, self.recording.outputs))
         self.backwards = {self.differentiable: (self.whole, True)}
 

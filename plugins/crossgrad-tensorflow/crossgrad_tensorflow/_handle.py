@@ -40,11 +40,13 @@ class TensorFlowHandle(Handle):
 
     Attributes:
         traces: The traced passes, by all that they take as constant.
-        generator: Stands in for Keras's global seed generator, once the model has used that.
+        generator: Stands in for Keras's global seed generator while the model runs.
+        awaits_seed: Whether `cg.seed` has been called since the model's generators were last set.
+        hides_draws: Whether a trace has random operations with a state that cannot be read.
         has_run: Whether a forward pass has succeeded, which builds whatever is lazy.
     """
 
-    def __init__(self, native: Any, params: Any, compile: Compile) -> None:
+    def __init__(self, native: Any, params: Any, compile: Compile, seed: int) -> None:
         self.function_params = None
         if params is not None:
             kinds = (tf.Variable, keras.Variable)
@@ -54,7 +56,10 @@ class TensorFlowHandle(Handle):
         self.training_position = _training_position(native)
         self.traces: dict[Any, Any] = {}
         self.traces_made = 0
-        self.generator: keras.random.SeedGenerator | None = None
+        with tf.init_scope():
+            self.generator = keras.random.SeedGenerator(seed, name="crossgrad")
+        self.awaits_seed = False
+        self.hides_draws = False
         self.has_run = False
         self.has_warned_of_strays = False
         self.idle_device = "cpu"  # where a model without variables computes

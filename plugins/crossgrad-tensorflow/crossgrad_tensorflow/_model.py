@@ -9,7 +9,7 @@ import tensorflow as tf
 from crossgrad import ArgumentTypeError, NotSupportedError
 from crossgrad.plugin import Compile, Placement, Precision, Structure, Variables, Wanted, Widths, hookimpl
 
-from . import _dispatch
+from . import _dispatch, _random
 from ._arrays import storage_of
 from ._devices import tf_device
 from ._handle import TensorFlowHandle
@@ -27,7 +27,9 @@ def adapt(native: Any, params: Any, compile: Compile) -> TensorFlowHandle | None
         raise ArgumentTypeError(f"the tf.Module {type(native).__name__} has no __call__ method. Give it one.")
     if not callable(native) or (isinstance(native, keras.Layer | tf.Module) and params is not None):
         return None
-    return TensorFlowHandle(native, params, compile)
+    handle = TensorFlowHandle(native, params, compile, _random.next_seed())
+    _random.register(handle)
+    return handle
 
 
 @hookimpl
@@ -39,6 +41,7 @@ def forward(
     wanted: Wanted | None,
     precision: Precision,
 ) -> tuple[list[Any], Structure, Any]:
+    _random.catch_up(handle)
     result = _dispatch.run(handle, inputs, Request(structure, train, wanted, precision))
     handle.has_run = True
     return result
@@ -69,13 +72,20 @@ def set_variables(handle: TensorFlowHandle, values: Mapping[str, tf.Tensor]) -> 
     variables = handle.variables()
     with tf.init_scope():
         for name, value in values.items():
-            storage_of(variables.params[name] if name in variables.params else variables.state[name]).assign(value)
+            storage_of(variables.params[name] if name in variables.params else variables.state[name]).assign(
+                value
+            )
     return True
 
 
 @hookimpl
 def initialize(handle: TensorFlowHandle, inputs: list[Any] | None, widths: Widths) -> bool:
-    if inputs is None and widths.n_in and isinstance(handle.native, keras.Layer) and not handle.variables().built:
+    if (
+        inputs is None
+        and widths.n_in
+        and isinstance(handle.native, keras.Layer)
+        and not handle.variables().built
+    ):
         with tf.device(tf_device(handle.placement().device)):
             handle.native(keras.KerasTensor((None, widths.n_in), handle.native.input_dtype))
     return True
@@ -83,7 +93,7 @@ def initialize(handle: TensorFlowHandle, inputs: list[Any] | None, widths: Width
 
 @hookimpl
 def to_device(handle: TensorFlowHandle, device: str) -> bool:
-    storages = handle.parts().storages()
+    storages = [*handle.parts().storages(), storage_of(handle.generator.state)]
     with tf.device(tf_device(device)):
         moved = [tf.Variable(tf.identity(storage), trainable=storage.trainable) for storage in storages]
     # A variable cannot change device. Swapping its resource keeps it the object that the model refers to.

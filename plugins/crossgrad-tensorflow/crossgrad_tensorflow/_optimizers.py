@@ -44,7 +44,9 @@ class _Update:
         if self.graph is None and self.compile:
             try:
                 with tf.init_scope():
-                    self.graph = Graph(self.function, list(map(tf.TensorSpec.from_tensor, tensors)), self.device)
+                    self.graph = Graph(
+                        self.function, list(map(tf.TensorSpec.from_tensor, tensors)), self.device
+                    )
             except Exception as error:
                 if self.compile is True:
                     raise
@@ -63,7 +65,9 @@ class _Update:
 
 
 class _Stepper:
-    def __init__(self, handle: TensorFlowHandle, rule: Rule, names: Sequence[str], slots: Sequence[Slots]) -> None:
+    def __init__(
+        self, handle: TensorFlowHandle, rule: Rule, names: Sequence[str], slots: Sequence[Slots]
+    ) -> None:
         params = handle.variables().params
         self.handle = handle
         self.rule = rule
@@ -112,7 +116,9 @@ class _Stepper:
         if isinstance(rule, AdamRule):
             # The kernel adds epsilon before the bias correction, so the correction goes into both numbers.
             # It is that of the betas as the kernel rounds them: in float32, 1 - 0.999 is off by 1e-5.
-            beta1, beta2 = (tf.constant(float(dtype.as_numpy_dtype(b)), tf.float64) for b in (rule.beta1, rule.beta2))
+            beta1, beta2 = (
+                tf.constant(float(dtype.as_numpy_dtype(b)), tf.float64) for b in (rule.beta1, rule.beta2)
+            )
             root = tf.sqrt(1 - beta2**step.updates)
             scalars = {
                 "lr": step.lr * root / (1 - beta1**step.updates), "epsilon": root * rule.eps,
@@ -127,7 +133,9 @@ class _Stepper:
     ) -> None:
         if isinstance(self.rule, AdamRule):
             mean, variance = slots
-            tf.raw_ops.ResourceApplyAdam(var=weight.handle, m=mean.handle, v=variance.handle, grad=grad, **scalars)
+            tf.raw_ops.ResourceApplyAdam(
+                var=weight.handle, m=mean.handle, v=variance.handle, grad=grad, **scalars
+            )
         elif slots:
             tf.raw_ops.ResourceApplyMomentum(var=weight.handle, accum=slots[0].handle, grad=grad, **scalars)
         else:
@@ -165,7 +173,9 @@ class _NativeOptimizer:
         self.optimizer = optimizer
         # Frozen weights too: a Keras optimizer cannot take on a weight once it is built.
         params = handle.variables().params
-        self.weights = {name: weight for name, weight in params.items() if storage_of(weight).dtype.is_floating}
+        self.weights = {
+            name: weight for name, weight in params.items() if storage_of(weight).dtype.is_floating
+        }
         labels = {} if optimizer.built else self._build()
         self.state = {
             labels.get(id(variable), f"variables.{index}"): storage_of(variable)

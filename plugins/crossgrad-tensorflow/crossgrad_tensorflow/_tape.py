@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
+from tensorflow.python import pywrap_tfe
 
 from crossgrad import CrossgradWarning, NotSupportedError
 from crossgrad.plugin import Precision, Structure, Wanted, flatten, type_name
@@ -35,6 +36,18 @@ class Request(NamedTuple):
 
 
 @contextlib.contextmanager
+def _tapes_running() -> Iterator[None]:
+    """Undo `stop_recording`, which `tf.init_scope` implies, and under which a new tape records nothing."""
+    was_stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped()
+    pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
+    try:
+        yield
+    finally:
+        if was_stopped:
+            pywrap_tfe.TFE_Py_TapeSetStopOnThread()
+
+
+@contextlib.contextmanager
 def _own_keras_state(handle: TensorFlowHandle, parts: Parts) -> Iterator[None]:
     own = dict.fromkeys(_CALLERS_SCOPES) | {GLOBAL_SEED_GENERATOR: handle.generator}
     callers = {name: global_state.get_global_attribute(name) for name in own}
@@ -46,7 +59,6 @@ def _own_keras_state(handle: TensorFlowHandle, parts: Parts) -> Iterator[None]:
             layer._losses.clear()
         yield
     finally:
-        handle.generator = global_state.get_global_attribute(GLOBAL_SEED_GENERATOR)
         for name, value in callers.items():
             global_state.set_global_attribute(name, value)
         for layer, before in losses:  # a trace's tensors must not stay in `layer.losses`
@@ -96,11 +108,14 @@ class Recording:
         self.tape = tf.GradientTape(persistent=not tf.executing_eagerly())
         with _own_keras_state(handle, parts), contextlib.ExitStack() as stack:
             if wanted is not None:
+                stack.enter_context(_tapes_running())
                 stack.enter_context(self.tape)
                 self.inputs = [x if flag else None for x, flag in zip(inputs, wanted.inputs, strict=True)]
                 self.tape.watch([x for x in self.inputs if x is not None] + list(parts.trained.values()))
             try:
-                with computing_in(request.precision, parts) if request.precision else contextlib.nullcontext():
+                with (
+                    computing_in(request.precision, parts) if request.precision else contextlib.nullcontext()
+                ):
                     arrays, self.structure = flatten(_call(handle, inputs, request))
             finally:
                 parts = handle.parts(after_running=True)
@@ -116,7 +131,8 @@ class Recording:
         sources = [*self.weights.values(), *(x for x in self.inputs if x is not None)]
         if not roots or not sources:
             return [None] * len(self.inputs), {}
-        found = self.tape.gradient([y for y, _ in roots], sources, [dy for _, dy in roots])
+        with _tapes_running():  # a custom gradient may use a tape of its own
+            found = self.tape.gradient([y for y, _ in roots], sources, [dy for _, dy in roots])
         dense = [None if grad is None else _dense(grad) for grad in found]
         of_inputs = iter(dense[len(self.weights) :])
         return [None if x is None else next(of_inputs) for x in self.inputs], {

@@ -56,7 +56,7 @@ class ArrayConformance(Kit):
 
     def _expect_round_trip(self, array: NDArray, copy: bool | None) -> None:
         converted = convert(array, self.framework, copy=copy)
-        if get_framework(self.framework).plugin.array_types:
+        if "convert_inputs" in get_framework(self.framework).implemented:
             expect(
                 framework_of(converted).name == self.framework, "convert_inputs must return its own arrays"
             )

@@ -1,0 +1,56 @@
+"""A pytest plugin that noxfile.py loads, so that every test runs somewhere and few run twice.
+
+Both variables hold a JSON list of environments, each a list of modules. A test that one of
+`CROSSGRAD_TEST_ELSEWHERE` can run is deselected, unless it asks the `has` fixture what is installed. A test
+that none of `CROSSGRAD_TEST_MATRIX` can run stops the session.
+"""
+
+import importlib.util
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+
+def plugin_of(path, config):
+    """Return, as a set, the package of the plugin whose folder holds the path."""
+    plugins = config.rootpath / "plugins"
+    return {each.name.replace("-", "_") for each in (path, *path.parents) if each.parent == plugins}
+
+
+def needs_of(item):
+    marked = {module for mark in item.iter_markers("needs") for module in mark.args}
+    return marked | plugin_of(item.path, item.config)
+
+
+def pytest_sessionstart(session):
+    config, listed = session.config, set(os.environ["CROSSGRAD_TEST_HAS"].split())
+    missing = [name for name in sorted(listed - {"mxnet_worker"}) if not importlib.util.find_spec(name)]
+    if missing:
+        raise pytest.UsageError(f"this environment is meant to have {', '.join(missing)}, and does not")
+    # pytest would collect a path that it was given even if its plugin is not installed.
+    config.args = [arg for arg in config.args if plugin_of(Path(arg).absolute(), config) <= listed]
+
+
+def fits(item, environments):
+    return any(map(needs_of(item).issubset, environments))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    matrix = json.loads(os.environ.get("CROSSGRAD_TEST_MATRIX", "[]"))
+    orphans = [
+        item for item in items if matrix and not fits(item, matrix) and not item.get_closest_marker("gpu")
+    ]
+    if orphans:
+        listing = "".join(f"\n  {item.nodeid} needs {sorted(needs_of(item))}" for item in orphans)
+        raise pytest.UsageError(f"no environment in noxfile.py can run these tests:{listing}")
+
+    elsewhere = json.loads(os.environ.get("CROSSGRAD_TEST_ELSEWHERE", "[]"))
+    kept, dropped = [], []
+    for item in items:
+        adapts = "has" in getattr(item, "fixturenames", ())
+        (dropped if fits(item, elsewhere) and not adapts else kept).append(item)
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept

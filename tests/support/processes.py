@@ -1,0 +1,30 @@
+"""Running Python in a new process, with distributions that only it can see."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+
+def declare(folder, distribution, group, **entry_points):
+    """Make a distribution in `folder` that has these entry points."""
+    info = folder / f"{distribution.replace('-', '_')}-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 1.0\n")
+    lines = [f"[{group}]", *(f"{name} = {target}" for name, target in entry_points.items())]
+    (info / "entry_points.txt").write_text("\n".join(lines))
+
+
+def run(*args, path=(), check=True, cwd=None, **variables):
+    """Run the interpreter with these arguments, and return all that it printed."""
+    env = os.environ | variables | {"PYTHONPATH": os.pathsep.join(map(str, path))}
+    result = subprocess.run(
+        [sys.executable, *map(str, args)], env=env, cwd=cwd, text=True, capture_output=True, timeout=600
+    )
+    output = result.stdout + result.stderr
+    assert result.returncode == 0 or not check, output
+    return output
+
+
+def run_code(code, **options):
+    return run("-c", textwrap.dedent(code), **options)

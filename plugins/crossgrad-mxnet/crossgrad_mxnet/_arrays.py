@@ -20,8 +20,8 @@ from ._import import import_mxnet
 mx = import_mxnet()
 _LIB, _check = mx.base._LIB, mx.base.check_call
 
-_DTYPES = ("float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool")
-_CODES = {np.dtype(name): code for code, name in enumerate(_DTYPES)}
+DTYPES = ("float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool")
+_CODES = {np.dtype(name): code for code, name in enumerate(DTYPES)}
 _MAX_SIZE = 2**31 - 1
 _DLPACK_CUDA = 2
 _LEGACY_DEFAULT_STREAM = 1
@@ -43,6 +43,11 @@ def dtype_of(array: Any) -> DType:
 def is_degenerate(shape: tuple[int, ...]) -> bool:
     """Return whether a shape is 0-d or empty, which classic MXNet takes to mean "unknown"."""
     return not shape or 0 in shape
+
+
+def classic(arrays: Iterable[Any]) -> list[Any]:
+    """Return arrays as the operators in `mx.nd` take them, also if they are `mx.np`'s."""
+    return [array.as_nd_ndarray() for array in arrays]
 
 
 @contextlib.contextmanager
@@ -107,7 +112,7 @@ class _Memory:
 
 class MXNetDeviceArray(DeviceArray):
     def __init__(self, array: Any) -> None:
-        super().__init__(array, dtype_of(array), device_name(array.context), array.writable)
+        super().__init__(array, dtype_of(array), device_name(array.ctx), array.writable)
 
     def __dlpack__(self, **options: Any) -> Any:
         if self.dtype == bool:
@@ -116,7 +121,7 @@ class MXNetDeviceArray(DeviceArray):
         return self.array.to_dlpack_for_read()
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_CUDA, self.array.context.device_id
+        return _DLPACK_CUDA, self.array.ctx.device_id
 
     def astype(self, dtype: DType) -> DeviceArray:
         _code_of(dtype)
@@ -132,7 +137,7 @@ def _export(array: Any) -> Portable:
     if isinstance(array, mx.nd.sparse.BaseSparseNDArray):
         raise ConversionError("a sparse MXNet array is no dense array. Call its .tostype('default') first.")
     array.wait_to_read()
-    if array.context.device_type == "gpu":
+    if array.ctx.device_type == "gpu":
         return MXNetDeviceArray(array)
     shape, dtype = array.shape, dtype_of(array)
     if 0 in shape:
@@ -143,7 +148,7 @@ def _export(array: Any) -> Portable:
 
 def _code_of(dtype: DType) -> int:
     if dtype not in _CODES:
-        raise ConversionError(f"MXNet has no dtype {dtype}. Cast the array to one of {', '.join(_DTYPES)}.")
+        raise ConversionError(f"MXNet has no dtype {dtype}. Cast the array to one of {', '.join(DTYPES)}.")
     return _CODES[dtype]
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import weakref
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from crossgrad import NotSupportedError
-from crossgrad.plugin import FunctionParams, Handle, Placement, Variables, is_float
+from crossgrad.plugin import FunctionParams, Handle, Placement, Variables, is_float, to_numpy
 
 from ._arrays import allocate, device_name, dtype_of, is_degenerate, mx
 
@@ -50,6 +51,13 @@ def tape_name(array: Any) -> str:
     return mx.autograd.get_symbol(array).name
 
 
+def _is_tracked(array: Any) -> bool:
+    try:
+        return tape_name(array).startswith("var")
+    except mx.MXNetError:
+        return False
+
+
 class Parts:
     """A model's blocks, weights and state at one moment.
 
@@ -88,15 +96,14 @@ class Parts:
                 {name for name, each in owners.items() if each.grad_req == "null"},
                 owners,
                 {alias: first for alias, first in aliases.items() if first in ready},
-                # What is still deferred after a whole forward pass is not used.
-                not self.lazy or handle.has_run,
+                handle.unused.issuperset(self.lazy),
             )
         weights = self.variables.params
         self.arrays = {**weights, **state}
         self.trainable = {name: each for name, each in weights.items() if name not in self.variables.frozen}
         self.degenerate = any(is_degenerate(array.shape) for array in self.arrays.values())
 
-        contexts = [array.context for array in self.arrays.values()]
+        contexts = [array.ctx for array in self.arrays.values()]
         contexts += [each.list_ctx()[0] for each in self.lazy if each._deferred_init]
         dtypes = [dtype_of(each) for each in self.parameters.values() or weights.values()]
         self.placement = Placement(
@@ -131,12 +138,26 @@ def _trainable(array: Any) -> Any:
 class MXNetHandle(Handle):
     def __init__(self, native: Any, params: Any) -> None:
         self.function_params = None if params is None else FunctionParams(params, "mxnet", _trainable)
-        super().__init__(native, self.function_params and self.function_params.tree())
+        self.native = native
         self.root = native if isinstance(native, mx.gluon.Block) else None
         self.idle_device = "cpu"  # where a model without arrays computes
-        self.has_run = False
+        self.unused: set[Any] = set()  # the parameters that a whole forward pass has left deferred
+        self.unsettled: weakref.ref[Any] | None = None  # the pass whose statistics have yet to move
         self.warned_of_strays = False
         self._parts: Parts | None = None
+        for parameter in self.parts().parameters.values():
+            if parameter._grad is not None and not _is_tracked(parameter.data()):
+                parameter._init_grad()  # a copied or unpickled parameter is off the tape
+
+    @property
+    def params(self) -> Any:  # type: ignore[override]
+        if self.function_params is None:
+            return None
+        # MXNet would pickle a 0-d or empty array as one without a value.
+        arrays = self.function_params.arrays
+        return self.function_params.tree(
+            {name: to_numpy(each) if is_degenerate(each.shape) else each for name, each in arrays.items()}
+        )
 
     def parts(self) -> Parts:
         parts = self._parts

@@ -1,6 +1,7 @@
 """Adapting a block or function, and reading, setting and moving its variables."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 from crossgrad import NotSupportedError
@@ -8,6 +9,7 @@ from crossgrad.plugin import Compile, Placement, Variables, hookimpl
 
 from ._arrays import context_of, mx, paused, wait
 from ._handle import MXNetHandle, track
+from ._passes import settle
 
 
 @hookimpl
@@ -24,6 +26,7 @@ def adapt(native: Any, params: Any, compile: Compile) -> MXNetHandle | None:
 
 @hookimpl
 def get_variables(handle: MXNetHandle) -> Variables:
+    settle(handle)
     return handle.parts().variables
 
 
@@ -54,7 +57,6 @@ def to_device(handle: MXNetHandle, device: str) -> bool:
         with paused():
             moved = {name: array.copyto(context) for name, array in given.arrays.items()}
         given.arrays = {name: array if name in given.frozen else track(array) for name, array in moved.items()}
-        handle.params = given.tree()
     handle.idle_device = device
     handle.forget_parts()
     wait(handle.parts().arrays.values())
@@ -62,9 +64,18 @@ def to_device(handle: MXNetHandle, device: str) -> bool:
 
 
 @hookimpl
-def seed(value: int) -> bool:
-    mx.random.seed(value)
-    return True
+def copy(handle: MXNetHandle, memo: dict[int, Any]) -> MXNetHandle:
+    settle(handle)
+    parts = handle.parts()
+    # Compiled graphs cannot be copied, and are rebuilt when needed. A Trainer stays with the original.
+    for _, block in parts.blocks:
+        memo[id(getattr(block, "_cached_op", None))] = None
+    for parameter in parts.parameters.values():
+        memo.setdefault(id(parameter._trainer), None)
+        with paused():  # deepcopy would lose 0-d arrays
+            for array in (*(parameter._data or ()), *(parameter._grad or ())):
+                memo.setdefault(id(array), array.copy())
+    return MXNetHandle(deepcopy(handle.native, memo), handle.params)
 
 
 @hookimpl

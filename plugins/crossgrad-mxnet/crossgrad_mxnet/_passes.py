@@ -1,32 +1,53 @@
-"""The forward and backward pass, on MXNet's tape."""
+"""The forward and backward pass, on MXNet's tape.
+
+MXNet's batch norm moves its running statistics in backward, while everyone else expects forward to.
+An ordinary step cannot tell the difference. Where someone could, because they read the state or
+run the model before the backward pass, `settle` moves the statistics first.
+"""
 
 import contextlib
 import inspect
 import warnings
-from typing import Any, NamedTuple
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from crossgrad import CrossgradWarning
 from crossgrad.plugin import Structure, Wanted, convert, flatten, hookimpl, is_float
 
-from ._arrays import as_gradient, context_of, dtype_of, is_degenerate, mx, paused, wait
+from ._arrays import as_gradient, classic, context_of, convert_inputs, dtype_of, is_degenerate, mx, paused, wait
 from ._handle import MXNetHandle, Parts, tape_name, track
 
 
-class Residuals(NamedTuple):
+@dataclass(eq=False)
+class Residuals:
     outputs: list[Any]
     inputs: list[Any]  # None for those that are not on the tape
     wanted: Wanted
     parts: Parts
     train: bool
     degenerate: bool
+    settled: bool = False
+
+
+def settle(handle: MXNetHandle) -> None:
+    """Move the statistics of the training pass that waits for its backward pass, if there is one."""
+    waiting, handle.unsettled = handle.unsettled, None
+    residuals = waiting and waiting()
+    if residuals:
+        _differentiate(handle, residuals, [None] * len(residuals.outputs), moves_state=True)
+        residuals.settled = True
 
 
 def prepare_lazy(handle: MXNetHandle) -> None:
     """Initialize, with Gluon's defaults, the parameters that the user has not."""
     parts = handle.parts()
-    for parameter in parts.lazy:
-        if not parameter._deferred_init:
-            parameter.initialize(ctx=context_of(parts.placement.device))
+    with mx.autograd.pause():
+        for parameter in parts.lazy:
+            if not parameter._deferred_init:
+                parameter.initialize(ctx=context_of(parts.placement.device))
 
 
 def _positional(block: Any, args: Any, kwargs: Any) -> tuple[Any, ...]:
@@ -55,17 +76,50 @@ def _shapes(degenerate: bool) -> contextlib.AbstractContextManager[Any]:
     return mx.np_shape(True) if degenerate else contextlib.nullcontext()
 
 
+def _run_empty_batch(
+    handle: MXNetHandle, inputs: list[Any], structure: Structure
+) -> tuple[list[Any], Structure] | None:
+    """Return the outputs for a batch of no rows, if they are all empty.
+
+    MXNet's dense and convolution kernels fail on such a batch, and batch norm's give NaN. So the
+    shapes are read off batches of one and of two rows.
+    """
+    if not any(array.shape[:1] == (0,) for array in inputs) or any(0 in array.shape[1:] for array in inputs):
+        return None
+    device = handle.parts().placement.device
+
+    def run(rows: int) -> tuple[list[Any], Structure]:
+        padded = [
+            each if each.size else convert_inputs([np.zeros((rows, *each.shape[1:]), each.dtype)], device, True)[0]
+            for each in inputs
+        ]
+        return forward(handle, padded, structure, False, None)[:2]
+
+    (ones, output_structure), (twos, _) = run(1), run(2)
+    empties = []
+    for one, two in zip(ones, twos, strict=True):
+        shape = [2 * a - b for a, b in zip(one.shape, two.shape, strict=True)]
+        if min(shape, default=1) != 0:
+            return None
+        empties.append(np.empty(shape, one.dtype))
+    return convert_inputs(empties, device, True), output_structure
+
+
 @hookimpl
 def forward(
     handle: MXNetHandle, inputs: list[Any], structure: Structure, train: bool, wanted: Wanted | None
 ) -> tuple[list[Any], Structure, Residuals | None]:
+    settle(handle)
     parts = handle.parts()
-    if not parts.variables.built:
-        with mx.autograd.pause():
-            prepare_lazy(handle)
-    degenerate = parts.degenerate or any(is_degenerate(array.shape) for array in inputs)
-    # Batch norm moves its statistics in backward, so that must reach it even if no gradient is wanted.
-    has_statistics = train and bool(parts.variables.state or not parts.variables.built)
+    if parts.lazy:
+        prepare_lazy(handle)
+    degenerate = any(is_degenerate(array.shape) for array in inputs)
+    if degenerate and (empty := _run_empty_batch(handle, inputs, structure)):
+        nothing = [None] * len(inputs)
+        return *empty, wanted and Residuals(empty[0], nothing, wanted, handle.parts(), False, True)
+    degenerate |= parts.degenerate
+    # A backward pass must reach batch norm even if no gradient is wanted.
+    has_statistics = train and bool(parts.variables.state or parts.lazy)
     flags = wanted.inputs if wanted else (False,) * len(inputs)
     tracked = [
         track(array) if flag or (has_statistics and is_float(dtype_of(array))) else None
@@ -76,12 +130,15 @@ def forward(
         outputs, output_structure = flatten(_call(handle, *structure.unflatten(inputs)))
     outputs = [each if isinstance(each, mx.nd.NDArray) else convert(each, "mxnet") for each in outputs]
     wait(outputs)
-    handle.has_run = True
-    if parts.lazy:
+    if not parts.variables.built or (parts.lazy and not parts.is_current()):
+        handle.unused = {each for each in parts.lazy if each._data is None}
+        handle.forget_parts()
         parts = handle.parts()
     residuals = Residuals(outputs, tracked, wanted or Wanted(flags, False), parts, train, degenerate)
-    if wanted is None and has_statistics:
-        backward(handle, residuals, [None] * len(outputs))
+    if train and parts.variables.state:
+        handle.unsettled = weakref.ref(residuals)
+        if wanted is None:
+            settle(handle)
     return outputs, output_structure, residuals if wanted else None
 
 
@@ -91,6 +148,20 @@ def _sources(output: Any) -> set[str]:
         return set(mx.autograd.get_symbol(output).list_inputs())
     except mx.MXNetError:  # it is not on the tape
         return set()
+
+
+def _behind_idle_outputs(root: Any, parts: Parts, grads: list[Any]) -> set[str]:
+    """Return the weights that only outputs without a gradient depend on.
+
+    The tape cannot tell, since a hybridized block is one node on it.
+    """
+    if not getattr(root, "_active", False) or not root._cached_graph or all(g is not None for g in grads):
+        return set()
+    graph = root._cached_graph[1]
+    if len(graph.list_outputs()) != len(grads):
+        return set()
+    needed = {name for i, grad in enumerate(grads) if grad is not None for name in graph[i].list_inputs()}
+    return {taped for name, taped in parts.tape_names.items() if parts.parameters[name].name not in needed}
 
 
 def _warn_of_strays(handle: MXNetHandle, reached: set[str], known: set[str]) -> None:
@@ -107,13 +178,29 @@ def _warn_of_strays(handle: MXNetHandle, reached: set[str], known: set[str]) -> 
 
 @hookimpl
 def backward(handle: MXNetHandle, residuals: Residuals, grads: list[Any]) -> tuple[list[Any], dict[str, Any]]:
-    outputs, inputs, wanted, parts, train, degenerate = residuals
-    state = parts.variables.state if train else {}
+    if not residuals.settled:
+        if residuals.train:
+            handle.unsettled = None
+        return _differentiate(handle, residuals, grads, residuals.train and bool(residuals.parts.variables.state))
+    settle(handle)
+    with paused():
+        before = [(array, array.copy()) for array in classic(residuals.parts.variables.state.values())]
+    try:
+        return _differentiate(handle, residuals, grads, moves_state=False)
+    finally:
+        with paused():
+            wait([old.copyto(array) for array, old in before])
+
+
+def _differentiate(
+    handle: MXNetHandle, residuals: Residuals, grads: list[Any], moves_state: bool
+) -> tuple[list[Any], dict[str, Any]]:
+    inputs, wanted, parts, train = residuals.inputs, residuals.wanted, residuals.parts, residuals.train
     heads, head_grads = [], []
     used: set[str] = set()
     reached: set[str] = set()
-    for output, grad in zip(outputs, grads, strict=True):
-        if grad is None and not (state and is_float(dtype_of(output))):
+    for output, grad in zip(residuals.outputs, grads, strict=True):
+        if grad is None and not (moves_state and is_float(dtype_of(output))):
             continue
         if sources := _sources(output):
             reached |= sources
@@ -132,18 +219,19 @@ def backward(handle: MXNetHandle, residuals: Residuals, grads: list[Any]) -> tup
     _warn_of_strays(handle, reached, set(every))
     asked = {name for name, flag in zip(input_names, wanted.inputs, strict=True) if flag}
     asked = used & (asked.union(weight_names.values()) if wanted.weights else asked)
+    asked -= _behind_idle_outputs(handle.root, parts, grads)
     # MXNet refuses to differentiate by a variable that the heads do not depend on.
-    variables = {name: array for name, array in every.items() if name in (reached if state else asked)}
+    variables = {name: array for name, array in every.items() if name in (reached if moves_state else asked)}
     if not variables:
         return [None] * len(inputs), {}
 
-    with mx.autograd.pause(train), _shapes(degenerate):
+    with mx.autograd.pause(train), _shapes(residuals.degenerate):
         # `grad`, unlike `backward`, leaves the parameters' own buffers alone. Releasing the graph would
         # also clear the nodes of frozen weights and statistics, which other waiting passes share.
         found = mx.autograd.grad(heads, list(variables.values()), head_grads, True, False, train)
         found = [each if type(each) is mx.nd.NDArray else each.tostype("default") for each in found]
-    wait([*found, *state.values()])
-    if degenerate:
+    wait([*found, *parts.variables.state.values()])
+    if residuals.degenerate:
         found = [as_gradient(each) for each in found]
     by_name = {name: grad for name, grad in zip(variables, found, strict=True) if name in asked}
     return [by_name.get(name or "") for name in input_names], {

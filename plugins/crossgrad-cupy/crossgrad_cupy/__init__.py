@@ -1,0 +1,17 @@
+"""CuPy for crossgrad. Importing this module does not import CuPy."""
+
+from crossgrad.plugin import Plugin
+
+from ._allocators import current_allocator, use_allocator
+from ._import import INSTALL
+
+__all__ = ["current_allocator", "plugin", "use_allocator"]
+
+plugin = Plugin(
+    module="cupy",
+    hooks=("crossgrad_cupy._arrays",),
+    array_types=("cupy.ndarray", "cupyx.scipy.sparse.spmatrix"),
+    install=INSTALL,
+    borrows=False,
+    numpy_on_gpu=True,
+)

@@ -1,0 +1,74 @@
+"""Seeding, and a random state that can be saved although MXNet hides its generators'.
+
+To take the state, the generators are restarted from a seed that they themselves draw. That seed
+is then the state.
+"""
+
+import threading
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from crossgrad.plugin import NDArray, hookimpl
+
+from ._arrays import context_of, mx, paused
+from ._handle import MXNetHandle
+
+_last_restart = threading.local()  # each thread has its own generators
+
+
+def _may_draw(handle: MXNetHandle) -> bool:
+    """Return False if the model is built only of Gluon's own layers that draw nothing."""
+    nn = mx.gluon.nn
+    return handle.root is None or not all(
+        type(block).__module__.startswith("mxnet.gluon.nn.")
+        and not isinstance(block, nn.Dropout | nn.Lambda | nn.HybridLambda)
+        for _, block in handle.parts().blocks
+    )
+
+
+def _draw(context: Any) -> int:
+    """Return a number drawn from both generators: dropout uses one, and recurrent layers the other."""
+    with paused():
+        first = mx.nd.random.randint(0, 2**31 - 1, (2,), ctx=context)
+        second = mx.nd.shuffle(mx.nd.arange(16, ctx=context))
+    return zlib.crc32(first.asnumpy().tobytes() + second.asnumpy().tobytes())
+
+
+@hookimpl
+def seed(value: int) -> bool:
+    mx.random.seed(value)
+    return True
+
+
+@hookimpl
+def reseed(handle: MXNetHandle, value: int) -> bool:
+    return not _may_draw(handle) or seed(value)
+
+
+def _restart(value: int, context: Any) -> None:
+    seed(value)
+    _last_restart.value, _last_restart.first_draw = value, _draw(context)
+    seed(value)
+
+
+@hookimpl
+def get_random_state(handle: MXNetHandle) -> dict[str, NDArray]:
+    if not _may_draw(handle):
+        return {}
+    context = context_of(handle.parts().placement.device)
+    drawn = _draw(context)
+    if drawn == getattr(_last_restart, "first_draw", None):  # nothing was drawn since, so the state holds
+        seed(_last_restart.value)
+    else:
+        _restart(drawn, context)
+    return {"seed": np.array([_last_restart.value], np.int64)}
+
+
+@hookimpl
+def set_random_state(handle: MXNetHandle, state: Mapping[str, NDArray]) -> bool:
+    if state:
+        _restart(int(state["seed"][0]), context_of(handle.parts().placement.device))
+    return True

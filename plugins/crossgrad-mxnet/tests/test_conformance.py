@@ -1,0 +1,103 @@
+import pytest
+
+from crossgrad.testing import Conformance
+from crossgrad_mxnet import import_mxnet
+
+mx = import_mxnet()
+nn = mx.gluon.nn
+
+
+class MaskedEmbedding(nn.HybridBlock):
+    def __init__(self, table):
+        super().__init__()
+        self.table = nn.Embedding(*table.shape, sparse_grad=True)
+        self.table.initialize()
+        self.table.weight.set_data(table)
+
+    def hybrid_forward(self, F, ids, mask):
+        return F.broadcast_mul(self.table(ids), mask.astype("float32").expand_dims(-1))
+
+
+class Scale(nn.HybridBlock):
+    def __init__(self, shape, params=None):
+        super().__init__(params=params)
+        self.weight = self.params.get("weight", shape=shape)
+
+    def hybrid_forward(self, F, x, weight):
+        return F.broadcast_mul(x, weight)
+
+
+class DoubleThenSquare(mx.autograd.Function):
+    """MXNet allows an in-place operator on the tape only inside a custom function."""
+
+    def forward(self, x):
+        x *= 2
+        self.save_for_backward(x.detach())
+        return x * x
+
+    def backward(self, dy):
+        return 4 * self.saved_tensors[0] * dy
+
+
+class TestMXNet(Conformance):
+    framework = "mxnet"
+    lacks = ("mixed_precision",)
+    lacks_dtypes = ("bfloat16", "complex64")
+    hybridized = False
+
+    def finished(self, block):
+        block.hybridize(self.hybridized)
+        return block
+
+    def dense(self, weight, bias):
+        block = nn.Dense(len(bias), "tanh", in_units=len(weight))
+        block.initialize()
+        block.weight.set_data(weight.T)
+        block.bias.set_data(bias)
+        return self.finished(block)
+
+    def dropout(self):
+        return self.finished(nn.Dropout(0.5))
+
+    def batch_norm(self, width):
+        return self.finished(nn.BatchNorm())
+
+    def embedding(self, table):
+        return self.finished(MaskedEmbedding(table))
+
+    def tied(self, weight):
+        block, first = nn.HybridSequential(), Scale(weight.shape)
+        block.add(first, Scale(weight.shape, first.params))
+        block.initialize()
+        first.weight.set_data(weight)
+        return self.finished(block)
+
+    def in_place(self):
+        return lambda x: DoubleThenSquare()(x)
+
+    def freeze(self, model):
+        model.native.collect_params().setattr("grad_req", "null")
+
+    def native_optimizer(self, native):
+        return mx.gluon.Trainer(native.collect_params(), "sgd", {"learning_rate": 0.1, "momentum": 0.9})
+
+    def modes(self, model):
+        return (
+            mx.autograd.is_recording(),
+            mx.autograd.is_training(),
+            mx.is_np_shape(),
+            mx.current_context(),
+            [(p.grad_req, p.grad().asnumpy().tolist()) for p in model.native.collect_params().values()],
+        )
+
+
+class TestHybridized(TestMXNet):
+    lacks = ("mixed_precision", "pickle")  # Gluon's compiled graphs do not pickle
+    hybridized = True
+    memory_steps = 1000
+
+
+@pytest.mark.gpu
+
+class TestMXNetOnGpu(TestMXNet):
+    device = "gpu"

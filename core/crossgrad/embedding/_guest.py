@@ -1,0 +1,281 @@
+"""A model, as a host sees it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .._arrays import DType, NDArray, Portable, is_differentiable
+from .._contract import Wanted, Widths
+from .._convert import admit, export_named
+from .._discovery import get_framework
+from .._errors import CrossgradError, ShapeError, StateError, with_context
+from .._layer import Layer
+from .._model import Model
+from .._tree import ArgsKwargs, Structure, flatten
+from .._variables import Index, index_variables, values_of
+from . import _scopes
+from ._call import Call
+from ._link import Link, Pair, Store
+from ._probe import Signature, Spec, probe
+
+# Each weight's copy in each host, by the id of the weight's record, which the pair keeps alive.
+_copies: weakref.WeakValueDictionary[tuple[int, str], Pair] = weakref.WeakValueDictionary()
+_MAX_SIGNATURES = 256
+
+
+class Guest:
+    """A model on its way into a host: its variables, and its passes over flat lists of arrays.
+
+    Copying or pickling a guest copies the model. The copy has no link until `link` is called.
+
+    Attributes:
+        model: The model.
+        name: What messages call it.
+        host: The host framework's name.
+    """
+
+    def __init__(self, model: Model, host: str) -> None:
+        self.model = model
+        self.name = model.name
+        self.host = host
+        self.layers = model._distinct_layers()
+        self.lock = threading.RLock()
+        self._framework = get_framework(host)
+        self._links: list[Link] = []
+        self._signatures: dict[Any, Signature] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Guest, (self.model, self.host)
+
+    # Variables
+
+    def build(self) -> bool:
+        """Build what needs no sample, and return whether the model now has all its weights."""
+        if not self._is_built():
+            with contextlib.suppress(CrossgradError):
+                self.model.initialize()
+        return self._is_built()
+
+    def _is_built(self) -> bool:
+        return all(layer.variables().built for _, layer in self.layers)
+
+    def _index(self) -> Index:
+        if not self.build():
+            lazy = next(layer.label(prefix) for prefix, layer in self.layers if not layer.variables().built)
+            raise StateError(
+                f"cannot embed {self.name!r} in {self.host}: {lazy} has no weights yet, and the host must list "
+                "them. Build it from a sample first: cg.embed(cg.wrap(native).initialize(X), host), or "
+                "model.initialize(X) for a Model."
+            )
+        return index_variables(self.model._synced())
+
+    def variables(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return copies of the weights and of the state as the host's arrays, named as in the model."""
+        index = self._index()
+        results = []
+        for entries in (index.params, index.state):
+            arrays = export_named({name: entry.array for name, entry in entries.items()})
+            try:
+                results.append(dict(zip(arrays, self.adopt(list(arrays.values()), None), strict=True)))
+            except CrossgradError as error:
+                raise with_context(error, f"cannot embed {self.name!r} in {self.host}") from error
+        return results[0], results[1]
+
+    def specs(self) -> tuple[dict[str, Spec], dict[str, Spec]]:
+        """Return the shapes and dtypes of the weights and of the state."""
+        params, state = [
+            {
+                name: Spec(a.shape, a.dtype)
+                for name, a in export_named({n: e.array for n, e in part.items()}).items()
+            }
+            for part in self._index()[:2]
+        ]
+        return params, state
+
+    def state(self) -> dict[str, NDArray]:
+        """Return a NumPy copy of the state as the last pass left it."""
+        return values_of(index_variables(self.layers).state)
+
+    @property
+    def frozen(self) -> set[str]:
+        """The names of the weights that get no gradient."""
+        entries = index_variables(self.layers).params
+        arrays = export_named({name: entry.array for name, entry in entries.items()})
+        return {name for name, a in arrays.items() if entries[name].frozen or not is_differentiable(a.dtype)}
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        """The further names of tied variables, each mapped to the first."""
+        return index_variables(self.layers).aliases
+
+    @property
+    def widths(self) -> Widths:
+        """The widths of the model's input and output, where its layers are sure of them."""
+        leaves = [model._layer for _, model in self.model._leaves()]
+        known = [w for w in (layer.hooks.get_widths(layer.handle) for layer in leaves) if not w.preserved]
+        return Widths(known[0].n_in, known[-1].n_out) if known else Widths(preserved=True)
+
+    @functools.cached_property
+    def names(self) -> dict[Layer, dict[str, str]]:
+        """For each layer, the name in the model of each of its weights."""
+        aliases = self.aliases
+        return {
+            layer: {key: aliases.get(prefix + key, prefix + key) for key in layer.weights}
+            for prefix, layer in self.layers
+        }
+
+    @property
+    def is_exposed(self) -> bool:
+        """Whether users can read weights without asking the model, as from a native module.
+
+        A host should then `sync` after its optimizer's step. Otherwise the next use of the model will do.
+        """
+        return any(
+            variables.params and (variables.owners is not None or layer.handle.params is None)
+            for layer, variables in ((layer, layer.variables()) for _, layer in self.layers)
+        )
+
+    def held(self) -> dict[str, Any]:
+        """Return the variables that other layers of this host have for these weights, so as to tie to them."""
+        entries = self._index().params.items()
+        pairs = {name: _copies.get((id(e.layer.weights[e.name]), self.host)) for name, e in entries}
+        return {name: pair.variable for name, pair in pairs.items() if pair is not None}
+
+    def link(self, owner: object, store: Store, variables: Mapping[str, Any]) -> None:
+        """Keep the host's variables and the model's equal from now on, whichever side changes them.
+
+        Args:
+            owner: The host layer. The link ends, after a last look, once this has been collected.
+            store: How to read and write the variables.
+            variables: What the store knows each by, under its name in the model.
+        """
+        index = self._index()
+        entries = {name: e for name, e in (index.params | index.state).items() if name in variables}
+        values = export_named({name: entry.array for name, entry in entries.items()})
+        pairs: dict[Layer, list[Pair]] = {}
+        for name, entry in entries.items():
+            weight = entry.layer.weights[entry.name] if name in index.params else None
+            pair = Pair(name, entry.name, variables[name], weight, values[name])
+            pairs.setdefault(entry.layer, []).append(pair)
+            if weight is not None:
+                _copies[id(weight), self.host] = pair
+        self.names  # noqa: B018 (fixed now, so that a weight added later is noticed)
+        self._links = [Link(layer, self._framework, store, own, owner) for layer, own in pairs.items()]
+        for link in self._links:
+            link.layer.links = [*link.layer.links, link]
+
+    @property
+    def is_linked(self) -> bool:
+        """Whether `link` has tied any variables to a host's."""
+        return bool(self._links)
+
+    def sync(self, values: Mapping[str, Any] | None = None) -> None:
+        """Bring the host's values into the model: those of its variables, or the given ones."""
+        if values is not None:
+            for link in self._links:
+                link.refresh(values)
+        for _, layer in self.layers:
+            for link in layer.links:
+                if values is None or link not in self._links:
+                    link.refresh()
+        if values is not None and not self._links:
+            _scopes.load(_scopes.by_layer(self.layers, values))
+
+    def publish_state(self) -> None:
+        """Bring the state that a pass has moved into the hosts."""
+        for _, layer in self.layers:
+            for link in layer.links:
+                if isinstance(link, Link) and link.state:
+                    link.publish_state()
+
+    def detached(self) -> Guest | None:
+        """Return a guest on a copy of the model, or None if the model cannot be copied."""
+        try:
+            return Guest(self.model.copy(), self.host)
+        except CrossgradError:
+            return None
+
+    # Passes
+
+    @staticmethod
+    def flatten(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], Structure]:
+        """Flatten the `X` that a call of the host layer stands for. A single argument is `X` itself."""
+        if not kwargs:
+            return flatten(args[0] if len(args) == 1 else tuple(args))
+        return flatten(ArgsKwargs(tuple(args), dict(kwargs)) if args else dict(kwargs))
+
+    def adopt(
+        self, arrays: Sequence[Portable], device: str | None, dtypes: Sequence[DType] | None = None
+    ) -> list[Any]:
+        """Return private copies of portable arrays in the host's framework. None leaves each on its device."""
+        return admit(arrays, self._framework, device, True, dtypes)
+
+    def forward(
+        self,
+        inputs: Sequence[Any],
+        structure: Structure,
+        train: bool,
+        wanted: Wanted | None,
+        *,
+        record: bool = True,
+        values: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+    ) -> tuple[list[Portable], Call]:
+        """Run the model once. Return its outputs, which must not be kept or written to, and the `Call`.
+
+        Args:
+            inputs: Arrays of any framework.
+            structure: What they were nested in, as the model's `X`.
+            train: Training mode.
+            wanted: The gradients that the host may ask for. None if it will not.
+            record: False if it is unlikely to ask, so that a replay is cheaper than residuals.
+            values: The weights and state to use in place of the linked variables. The host then
+                takes the new `state()` itself.
+            seed: Decides the random draws of a training pass, which then leaves the generators alone.
+        """
+        self.sync(values)
+        if not train:
+            seed = None
+        elif seed is None and (outer := _scopes.seeds.get()):
+            seed = outer.getrandbits(31)
+        call = Call(self, structure, train, wanted, seed)
+        outputs = call.run(inputs, record and wanted is not None, keep_state=values is None)
+        if train:
+            if values is None:
+                self.publish_state()
+            else:
+                for link in self._links:
+                    link.hand_over_state()
+        return outputs, call
+
+    def probe(self, specs: Sequence[Spec], structure: Structure, train: bool) -> Signature:
+        """Return the specs and the structure of the outputs for such inputs.
+
+        The model runs on a dummy batch, once for each kind of input, and keeps no trace of it.
+        """
+        key: Any = (tuple(specs), structure, train)
+        try:
+            if key in self._signatures:
+                return self._signatures[key]
+        except TypeError:  # an argument that is not hashable
+            key = None
+        with self.lock:
+            signature = probe(self.model, specs, structure, train)
+        if key is not None:
+            if len(self._signatures) >= _MAX_SIGNATURES:
+                del self._signatures[next(iter(self._signatures))]
+            self._signatures[key] = signature
+        return signature
+
+    def check_gradient(self, grad: Portable, shape: tuple[int, ...]) -> Portable:
+        """Return an input's gradient, having checked it, since a user's converter may have made it."""
+        if grad.shape != shape:
+            raise ShapeError(
+                f"{self.name!r} gave a gradient of shape {grad.shape} for an input of shape {shape}"
+            )
+        return grad

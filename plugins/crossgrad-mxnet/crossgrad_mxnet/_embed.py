@@ -1,0 +1,196 @@
+"""A guest as a Gluon block."""
+
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from crossgrad import Model
+from crossgrad.embedding import Call, Guest
+from crossgrad.plugin import Portable, Wanted, is_float, on_host, to_numpy
+
+from ._arrays import device_name, dtype_of, mx, paused
+from ._embed_tape import record
+
+
+def _with_axis(array: Portable) -> Portable:
+    """Return a 0-d array with shape `(1,)`, since classic MXNet has no 0-d arrays."""
+    return array if array.shape or mx.is_np_shape() else on_host(array).reshape(1)
+
+
+def _without_axis(array: Any, shape: tuple[Any, ...]) -> Any:
+    return array if shape else to_numpy(array).reshape(())
+
+
+class _Store:
+    def read(self, variables: Sequence["_Parameter"]) -> list[Any]:
+        return [_without_axis(each.list_data()[0], each.guest_shape) for each in variables]
+
+    def write(self, variable: "_Parameter", value: Any) -> None:
+        with paused():
+            for array in variable.list_data():
+                value.as_nd_ndarray().reshape(array.shape).copyto(array)
+
+
+class _Watcher:
+    """What a block's parameters do around a trainer's step. It must not refer to the block."""
+
+    def __init__(self, guest: Guest) -> None:
+        self.guest = guest
+        self.is_exposed = guest.is_exposed
+        self.errors: list[BaseException] = []
+
+    def raise_errors(self) -> None:
+        """Raise what went wrong in a backward pass, which runs on a thread of MXNet's."""
+        if self.errors:
+            error, self.errors = self.errors[0], []
+            raise error
+
+    def write_through(self) -> None:
+        """Bring new values to the native model, which users may read without asking crossgrad."""
+        if self.is_exposed:
+            self.guest.sync()
+
+
+class _Update:
+    """Stands in for a trainer's `_update`, since Gluon has no hook for a step."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.parameters: list[_Parameter] = []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        for parameter in self.parameters:
+            for grad in parameter.list_grad() if parameter.grad_req != "null" else ():
+                grad.wait_to_read()
+        watchers = dict.fromkeys(parameter.watcher for parameter in self.parameters)
+        for watcher in watchers:
+            watcher.raise_errors()
+        type(self.trainer)._update(self.trainer, *args, **kwargs)
+        for watcher in watchers:
+            watcher.write_through()
+
+
+class _Parameter(mx.gluon.Parameter):  # type: ignore[misc,name-defined]
+    """A parameter that starts with the guest's value."""
+
+    def __init__(self, name: str, value: Any, trained: bool, watcher: _Watcher, guest_shape: Any) -> None:
+        super().__init__(name, shape=value.shape, dtype=value.dtype, differentiable=trained)
+        self.watcher = watcher
+        self.guest_shape = guest_shape
+        with mx.autograd.pause():
+            self._load_init(value, value.context)
+
+    def initialize(self, init: Any = None, ctx: Any = None, *args: Any, force_reinit: bool = False) -> None:
+        if force_reinit:
+            super().initialize(init, ctx, *args, force_reinit=True)
+        elif ctx is not None:
+            self.reset_ctx(ctx)
+
+    def _set_trainer(self, trainer: Any) -> None:
+        super()._set_trainer(trainer)
+        vars(trainer).setdefault("_update", _Update(trainer)).parameters.append(self)
+
+    def set_data(self, data: Any) -> None:
+        super().set_data(data)
+        if self.watcher.is_exposed:
+            self.watcher.guest.sync({self.guest_name: _Store().read([self])[0]})
+
+
+class Embedded(mx.gluon.Block):  # type: ignore[misc,name-defined]
+    """A crossgrad model whose weights and state are this block's parameters."""
+
+    def __init__(self, guest: Guest) -> None:
+        super().__init__()
+        self._guest = guest
+        self._watcher = _Watcher(guest)
+        held, frozen = guest.held(), guest.frozen
+        params, state = guest.model.get_params(), guest.model.get_state()
+        for name, value in (params | state).items():
+            parameter = held.get(name)
+            if parameter is None:
+                (array,) = guest.adopt([_with_axis(value)], None)
+                trained = name in params and name not in frozen
+                parameter = _Parameter(self.prefix + name, array, trained, self._watcher, value.shape)
+                parameter.guest_name = name
+            self._reg_params[name] = parameter
+            self.params.update({parameter.name: parameter})
+        guest.link(self, _Store(), self._reg_params)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._guest.link(self, _Store(), self._reg_params)
+
+    @property
+    def model(self) -> Model:
+        """The embedded model."""
+        return self._guest.model
+
+    def __repr__(self) -> str:
+        return f"Embedded({self.model!r})"
+
+    def forward(self, *args: Any) -> Any:
+        self._watcher.raise_errors()
+        guest, train = self._guest, mx.autograd.is_training()
+        inputs, structure = guest.flatten(args, {})
+        context = next((x.context for x in inputs if isinstance(x, mx.nd.NDArray)), mx.current_context())
+        wanted = None
+        if mx.autograd.is_recording():
+            flags = tuple(isinstance(x, mx.nd.NDArray) and is_float(dtype_of(x)) for x in inputs)
+            weights = {name: p.data(context) for name, p in self._reg_params.items() if p.grad_req != "null"}
+            wanted = Wanted(flags, bool(weights)) if weights or any(flags) else None
+        with mx.autograd.pause():
+            portable, call = guest.forward(inputs, structure, train, wanted)
+            outputs = guest.adopt(list(map(_with_axis, portable)), device_name(context))
+        if wanted and (taped := [y for y in outputs if is_float(dtype_of(y))]):
+            shapes = [y.shape if is_float(y.dtype) else None for y in portable]
+            backward = _Backward(self, call, inputs, weights, shapes)
+            record(backward.sources, taped, backward)
+        return call.output_structure.unflatten(outputs)
+
+
+class _Backward:
+    """One recorded call. `shapes` are the guest's own for its outputs, or None for those off the tape."""
+
+    def __init__(
+        self, block: Embedded, call: Call, inputs: list[Any], weights: dict[str, Any], shapes: Any
+    ) -> None:
+        assert call.wanted is not None
+        self.block = block
+        self.call = call
+        self.inputs = inputs
+        self.flags = call.wanted.inputs
+        self.names = list(weights)
+        self.shapes = shapes
+        self.sources = [x for x, flag in zip(inputs, self.flags, strict=True) if flag] + list(
+            weights.values()
+        )
+        self.likes = [(x.shape, dtype_of(x)) for x in self.sources]
+
+    def __call__(self, grads: list[Any]) -> list[Any]:
+        try:
+            return self._gradients(grads)
+        except BaseException as error:
+            # MXNet cannot carry an exception to the caller of `backward`, which has long returned.
+            self.block._watcher.errors.append(error)
+            print("".join(traceback.format_exception_only(error)), end="", file=sys.stderr)
+            return self.block._guest.adopt(
+                [np.full(shape, np.nan, dtype) for shape, dtype in self.likes], None
+            )
+
+    def _gradients(self, grads: list[Any]) -> list[Any]:
+        guest, rest = self.block._guest, iter(grads)
+        dY = [None if shape is None else _without_axis(next(rest), shape) for shape in self.shapes]
+        of_inputs, of_weights = self.call.backward(dY, self.inputs)
+        found = [grad for grad, flag in zip(of_inputs, self.flags, strict=True) if flag]
+        found += map(of_weights.get, self.names)
+        return [
+            None if g is None else guest.adopt([guest.check_gradient(_with_axis(g), shape)], None, [dtype])[0]
+            for g, (shape, dtype) in zip(found, self.likes, strict=True)
+        ]
+
+
+def make_layer(guest: Guest) -> Any:
+    return Embedded(guest)

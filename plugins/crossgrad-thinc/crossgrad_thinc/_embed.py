@@ -1,0 +1,175 @@
+"""A guest as a Thinc model."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import srsly
+import thinc.api
+
+from crossgrad import CheckpointError, Model, ShapeError
+from crossgrad.embedding import Guest
+from crossgrad.plugin import Wanted, is_differentiable
+
+# The integers of Ragged and Padded, which a gradient keeps as they are.
+_LAYOUT = {"lengths", "starts_ends", "_cumsums", "size_at_t", "indices"}
+
+
+class _Store:
+    """The node's weights. Thinc's optimizers need an axis, so a 0-d weight has shape `(1,)` there."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[str, Any] = {}
+        self.shapes: dict[str, Any] = {}
+
+    def read(self, variables: Sequence[str]) -> list[Any]:
+        return [self.arrays[name].reshape(self.shapes[name]) for name in variables]
+
+    def write(self, variable: str, value: Any) -> None:
+        array = self.arrays[variable]
+        array[...] = thinc.api.get_array_module(array).asarray(value)
+
+
+class _State(thinc.api.Shim):
+    """Saves the guest's state, such as running statistics, which Thinc must not take for weights."""
+
+    def __init__(self, guest: Guest) -> None:
+        super().__init__(guest)
+        self.waiting: bytes | None = None  # loaded before a lazy guest was built
+
+    def finish_update(self, optimizer: Any) -> None:
+        """Do nothing: the weights are the node's."""
+
+    def to_device(self, device_type: str, device_id: int) -> None:
+        self._model.model.to_device("cpu" if device_type == "cpu" else f"gpu:{device_id}")
+
+    def to_bytes(self) -> bytes:
+        state = self._model.model.get_state()
+        return self.waiting or srsly.msgpack_dumps({name: array.tobytes() for name, array in state.items()})
+
+    def from_bytes(self, data: bytes) -> "_State":
+        self.waiting = None if self._model.build() else data
+        if self.waiting is None:
+            saved, state = srsly.msgpack_loads(data), self._model.model.get_state()
+            if {name: len(raw) for name, raw in saved.items()} != {
+                name: a.nbytes for name, a in state.items()
+            }:
+                raise CheckpointError(
+                    f"the saved state, {list(saved)}, does not fit that of {self._model.name!r}, {list(state)}"
+                )
+            self._model.model.set_params(
+                {name: np.frombuffer(saved[name], a.dtype).reshape(a.shape) for name, a in state.items()}
+            )
+        return self
+
+
+class Embedded(thinc.api.Model):  # type: ignore[type-arg]
+    """A crossgrad model whose weights are this node's parameters."""
+
+    def __init__(self, guest: Guest) -> None:
+        widths = guest.widths
+        dims = {} if widths.preserved else {"nI": widths.n_in, "nO": widths.n_out}
+        super().__init__(guest.name, _forward, init=_initialize, dims=dims, shims=[_State(guest)])
+        self._guest = guest
+        self._store = _Store()
+        self._is_attached = self._is_exposed = False
+        if guest.build():
+            self._attach()
+
+    @property
+    def model(self) -> Model:
+        """The embedded model."""
+        return self._guest.model
+
+    def _attach(self) -> None:
+        """List the weights of a guest that now has them. Any that were loaded before replace them."""
+        specs = self._guest.specs()[0]
+        loaded = {name: array.reshape(specs[name].shape) if name in specs and not specs[name].shape else array
+                  for name, array in self._store.arrays.items()}  # fmt: skip
+        self.model.set_params(loaded)
+        self._store.shapes = {name: spec.shape for name, spec in specs.items()}
+        for name, array in self.model.get_params().items():
+            self.set_param(name, self.ops.asarray(np.atleast_1d(array)))
+        for shim in self.shims:
+            if isinstance(shim, _State) and shim.waiting:
+                shim.from_bytes(shim.waiting)
+        self._link()
+
+    def _link(self) -> None:
+        self._guest.link(self, self._store, {name: name for name in self._store.shapes})
+        self._is_attached, self._is_exposed = True, self._guest.is_exposed
+
+    def set_param(self, name: str, value: Any) -> None:
+        if value is not None:
+            shape = self._store.shapes.get(name)
+            if self._is_attached and (shape is None or value.shape != (shape or (1,))):
+                has = f"no weight {name!r}" if shape is None else f"{name!r} of shape {shape}"
+                raise ShapeError(f"{self.name!r} has {has}, and was given one of shape {value.shape}")
+            self._store.arrays[name] = value
+            if self._is_exposed:  # users may read the native model without asking crossgrad
+                self._guest.sync({name: value.reshape(shape)})
+        super().set_param(name, value)
+
+    def to_dict(self) -> dict[str, Any]:
+        self._guest.sync()
+        return super().to_dict()
+
+    def _copy(self, seen: Any = None) -> "Embedded":
+        copied = Embedded(Guest(self.model.copy(), self._guest.host))
+        copied.name, copied._dims, copied._attrs = self.name, dict(self._dims), copy.deepcopy(self.attrs)
+        if not copied._is_attached:
+            copied.from_dict(self.to_dict())
+        for name in self.grad_names:
+            copied.set_grad(name, self.get_grad(name).copy())
+        return copied
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+        for name, value in (state[0] | state[1]).items():
+            setattr(self, name, value)
+        if self._is_attached:
+            self._link()
+
+
+def _initialize(node: Embedded, X: Any = None, Y: Any = None) -> None:
+    if not node._is_attached:
+        node.model.initialize(X, Y)
+        node._attach()
+    if node.has_dim("nI") is None and getattr(X, "ndim", 0) > 1 and is_differentiable(X.dtype):
+        node.set_dim("nI", X.shape[-1])
+    if node.has_dim("nO") is None:
+        output = None if X is None else node.predict(X)
+        width = output.shape[-1] if getattr(output, "ndim", 0) > 1 else node._guest.widths.n_out  # type: ignore[union-attr]
+        if width:
+            node.set_dim("nO", width)
+
+
+def _forward(node: Embedded, X: Any, is_train: bool) -> tuple[Any, Callable[[Any], Any]]:
+    if not node._is_attached:
+        node.model.initialize(X)
+        node._attach()
+    guest, ops = node._guest, node.ops
+    device = "cpu" if ops.device_type == "cpu" else f"gpu:{ops.device_id}"
+    inputs, structure = guest.flatten((X,), {})
+    flags = tuple(isinstance(x, ops.xp.ndarray) and is_differentiable(x.dtype) for x in inputs)
+    outputs, call = guest.forward(inputs, structure, is_train, Wanted(flags, True), record=is_train)
+
+    def backprop(dY: Any) -> Any:
+        found, of_weights = call.backward(call.output_structure.match(dY, "dY"), inputs)
+        dX = []
+        for x, grad, path in zip(inputs, found, structure.paths(), strict=True):
+            if grad is not None:
+                dX += guest.adopt([guest.check_gradient(grad, x.shape)], device, [x.dtype])
+            elif path and path[-1] in _LAYOUT and not is_differentiable(x.dtype):
+                dX.append(x)
+            else:  # Thinc's combinators expect an array even for integers
+                dX.append(ops.xp.zeros_like(x) if isinstance(x, ops.xp.ndarray) else None)
+        for name, grad in zip(of_weights, guest.adopt(list(of_weights.values()), device), strict=True):
+            node.inc_grad(name, grad.reshape(grad.shape or 1))
+        return structure.unflatten(dX) if inputs else []
+
+    return call.output_structure.unflatten(guest.adopt(outputs, device)), backprop
+
+
+def make_layer(guest: Guest) -> Embedded:
+    return Embedded(guest)

@@ -156,7 +156,8 @@ def python_of(session):
 
 
 def uv(session, *args):
-    session.run_install(shutil.which("uv", path=Path(sys.executable).parent) or "uv", *args, external=True)
+    program = shutil.which("uv", path=Path(sys.executable).parent) or "uv"
+    session.run_install(program, *args, external=True, log=False)
 
 
 def torch_wheel(session):
@@ -195,6 +196,7 @@ def requirements(session, packages):
 def install(session, packages, plugins, python=None):
     """Install packages, and newly built wheels of the core and these plugins."""
     names = distributions(plugins)
+    session.log(f"Installing {', '.join([*packages.values(), *names])}")
     with tempfile.TemporaryDirectory() as folder:
         for name in names:
             uv(session, "build", "-q", "--wheel", "--python", sys.executable, "-o", folder, source_of(name))
@@ -247,7 +249,9 @@ for name, env in AVAILABLE.items():
 for version in ("3.11", "3.12", "3.13"):
     if python := find_python(version):
         oldest = pick(PINNED, "numpy") if version == "3.11" else {}
-        add_tests(f"core-{version}", Env(f"The core alone, on Python {version}.", oldest, (), ()), python)
+        env = Env(f"The core alone, on Python {version}.", oldest, leaves_to=())
+        # Without the dot, or tox would look for that interpreter itself.
+        add_tests(f"core-{version.replace('.', '')}", env, python)
 
 
 def demo_set(session):

@@ -32,6 +32,8 @@ def run(args: argparse.Namespace) -> int:
 
     if args.plot:
         plot.check_target(args.plot)
+    for name in args.stages or ():
+        get_framework(name).check()
     training, test = digits.load_digits()
     with diverted_output(args.verbose):
         problems = {name: _problem_of(name) for name in args.stages or DEMO_FRAMEWORKS}

@@ -15,7 +15,7 @@ from .._model import Model, wrap
 from .._numpy.layers import Dropout, Linear, Relu
 from .._optimizers import Adam
 
-EPOCHS = 30
+EPOCHS = 20
 BATCH = 64
 WIDTH = 128
 
@@ -38,14 +38,17 @@ def load_digits() -> tuple[Digits, Digits]:
 
 
 def build_model(stages: Sequence[str], data: Digits, **options: Any) -> Model:
-    """Chain each named plugin's stage, wrapped with `options`, and a built-in output layer."""
+    """Chain each named plugin's stage and a built-in output layer.
+
+    Stages are wrapped with `options`, but for one that its plugin has wrapped: a function with weights.
+    """
     layers = []
     n_in = data.X.shape[1]
     for name in stages:
         native = get_framework(name).hooks.demo_stage(n_in, WIDTH)
         if native is None:
             raise NotSupportedError(f"the {name} plugin has no demo stage. Leave it out of --stages.")
-        layers.append(wrap(native, framework=name, **options))
+        layers.append(native if isinstance(native, Model) else wrap(native, framework=name, **options))
         n_in = WIDTH
     hidden = layers or [Linear(WIDTH), Relu()]
     return chain(*hidden, Dropout(0.2), Linear()).initialize(data.X, data.Y)

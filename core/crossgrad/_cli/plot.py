@@ -43,9 +43,12 @@ def draw(path: Path, title: str, losses: Sequence[float], test: Digits, guesses:
     curve.grid(alpha=0.3)
 
     wrong = np.flatnonzero(guesses != test.Y)
-    right.suptitle(f"Predictions on held-out digits ({len(wrong)} of {len(guesses)} wrong, in red)")
+    right.suptitle(f"Some held-out predictions, mistakes in red ({len(wrong)} of {len(guesses)} are wrong)")
     mistakes = wrong[:COLUMNS]
-    shown = [*np.flatnonzero(guesses == test.Y)[: ROWS * COLUMNS - len(mistakes)], *mistakes]
+    # Class by class, so that every digit shows.
+    correct = sorted(np.flatnonzero(guesses == test.Y), key=lambda index: guesses[index])
+    spread = np.linspace(0, len(correct) - 1, min(len(correct), ROWS * COLUMNS - len(mistakes)), dtype=int)
+    shown = [*(correct[place] for place in spread), *mistakes]
     for axes, index in zip(right.subplots(ROWS, COLUMNS).flat, shown, strict=False):
         guess, truth = guesses[index], test.Y[index]
         axes.imshow(test.X[index].reshape(8, 8), cmap="gray_r")

@@ -166,7 +166,7 @@ def test_mixed_precision_comes_within_two_points_of_float32():
         cg.seed(0)
         model = digits.build_model(stages, training, mixed_precision=precision)
         model.set_params(start)
-        first_loss, *_ = digits.train(model, training, epochs=15)
+        first_loss, *_ = digits.train(model, training)
         first_losses.add(first_loss)
         accuracies[precision] = digits.accuracy(model, test)
     assert len(first_losses) == 3, "from the same start, each precision must round differently"

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import os
 import tempfile
 from pathlib import Path
 
@@ -35,6 +36,8 @@ def run(args: argparse.Namespace) -> int:
     for name in args.stages or ():
         get_framework(name).check()
     training, test = digits.load_digits()
+    # Each framework has its own threads, which would spin while the others work.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     with diverted_output(args.verbose):
         problems = {name: _problem_of(name) for name in args.stages or DEMO_FRAMEWORKS}
         stages = args.stages or [name for name, problem in problems.items() if problem is None]

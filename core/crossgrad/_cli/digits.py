@@ -54,12 +54,12 @@ def build_model(stages: Sequence[str], data: Digits, **options: Any) -> Model:
     return chain(*hidden, Dropout(0.2), Linear()).initialize(data.X, data.Y)
 
 
-def train(model: Model, data: Digits, epochs: int = EPOCHS) -> Iterator[float]:
+def train(model: Model, data: Digits) -> Iterator[float]:
     """Train the model in place, yielding each epoch's mean loss."""
     batches = len(data.X) // BATCH
-    optimizer = Adam(lambda t: 5e-3 * (1 + math.cos(math.pi * t / (epochs * batches))), max_grad_norm=1.0)
+    optimizer = Adam(lambda t: 5e-3 * (1 + math.cos(math.pi * t / (EPOCHS * batches))), max_grad_norm=1.0)
     rng = np.random.default_rng(0)
-    for _ in range(epochs):
+    for _ in range(EPOCHS):
         total = 0.0
         for rows in rng.permutation(len(data.X))[: batches * BATCH].reshape(batches, BATCH):
             logits, backprop = model.begin_update(data.X[rows])

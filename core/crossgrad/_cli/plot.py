@@ -40,6 +40,7 @@ def draw(path: Path, title: str, losses: Sequence[float], test: Digits, guesses:
     curve = left.subplots()
     curve.semilogy(range(1, len(losses) + 1), losses, marker=".")
     curve.set(xlabel="epoch", ylabel="cross-entropy")
+    curve.locator_params(axis="x", integer=True)
     curve.grid(alpha=0.3)
 
     wrong = np.flatnonzero(guesses != test.Y)

@@ -82,9 +82,10 @@ def copy(handle: TensorFlowHandle, memo: dict[int, Any]) -> TensorFlowHandle:
     _random.catch_up(handle)
     with tf.init_scope():
         native, params = deep_copy((handle.native, handle.params), memo)
-        copied = TensorFlowHandle(native, params, handle.compile_updates, 0)
+        copied = TensorFlowHandle(native, params, handle.compile, 0)
         storage_of(copied.generator.state).assign(storage_of(handle.generator.state))
-    copied.compile, copied.has_run, copied.idle_device = handle.compile, handle.has_run, handle.idle_device
+    copied.traces_passes = handle.traces_passes
+    copied.has_run, copied.idle_device = handle.has_run, handle.idle_device
     copied.refresh()
     _random.register(copied)
     return copied

@@ -13,35 +13,67 @@ from ._handle import TensorFlowHandle
 from ._tape import Recording, Request
 
 Result = tuple[list[Any], Structure, Any]
+Shapes = tuple[tuple[int | None, ...], ...]  # one for each input; None leaves an axis open
 
-# More than this means that something changes in every call, and tracing would cost more than it saves.
-MAX_TRACES = 32
+# Each trace is a debt that reuse pays off. Past the limit, something changes in nearly every call.
+MAX_DEBT = 24
+_PAID_PER_REUSE = 0.05
+_MAX_CACHED = 32
+
+
+def _covers(pattern: Shapes, shapes: Shapes) -> bool:
+    for allowed, shape in zip(pattern, shapes, strict=True):
+        for size, found in zip(allowed, shape, strict=True):
+            if size is not None and size != found:
+                return False
+    return True
+
+
+def _merged(first: Shapes, second: Shapes) -> Shapes:
+    return tuple(
+        tuple(a if a == b else None for a, b in zip(one, other, strict=True))
+        for one, other in zip(first, second, strict=True)
+    )
+
+
+def _with_open_batch(shapes: Shapes) -> Shapes:
+    return tuple((None, *shape[1:]) if len(shape) > 1 else shape for shape in shapes)
+
+
+def _remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
+    cache[key] = value
+    if len(cache) > _MAX_CACHED:
+        del cache[next(iter(cache))]
 
 
 class _Family:
-    """The traces that differ only in the shapes that they take."""
+    """The traces that differ only in the shapes that they take.
+
+    Keras cannot check an axis that is open, and a wrong width might then broadcast. So apart from the
+    batch axis, one is opened only after the model has accepted two sizes for it.
+    """
 
     def __init__(self) -> None:
-        self.by_shapes: dict[Any, Trace] = {}
-        self.general: Trace | None = None
-        self.needs_known_shapes = False
+        self.traces: dict[Shapes, Trace] = {}
+        self.accepted: Shapes | None = None
+        self.untraceable: set[Shapes] = set()
 
-    def find(self, inputs: list[tf.Tensor], shapes: Any) -> Trace | None:
-        trace = self.by_shapes.get(shapes)
-        if trace is None and self.general is not None and self.general.fits(inputs):
-            return self.general
-        return trace
+    def find(self, shapes: Shapes) -> Trace | None:
+        for pattern, trace in self.traces.items():
+            if _covers(pattern, shapes):
+                return trace
+        return None
 
-    def relaxed(self, inputs: list[tf.Tensor]) -> list[tf.TensorSpec] | None:
-        """Return specs that leave open each axis that has varied, and the batch axis."""
-        if not self.by_shapes or self.needs_known_shapes:
-            return None
-        known = self.general or next(iter(self.by_shapes.values()))
-        specs = []
-        for spec, x in zip(known.specs, inputs, strict=True):
-            sizes = spec.shape.most_specific_compatible_shape(x.shape).as_list()
-            specs.append(tf.TensorSpec([None, *sizes[1:]] if len(sizes) > 1 else sizes, x.dtype))
-        return specs
+    def candidates(self, shapes: Shapes) -> list[Shapes]:
+        """Return the patterns worth tracing for these shapes, the most general first."""
+        general = [self.accepted] if self.accepted is not None and _covers(self.accepted, shapes) else []
+        patterns = [each for each in (*general, _with_open_batch(shapes)) if each not in self.untraceable]
+        return list(dict.fromkeys([*patterns, shapes]))
+
+    def add(self, pattern: Shapes, trace: Trace, failed: list[Shapes]) -> None:
+        _remember(self.traces, pattern, trace)
+        self.accepted = _merged(self.accepted or pattern, _with_open_batch(pattern))
+        self.untraceable.update(failed)
 
 
 def _eagerly(handle: TensorFlowHandle, inputs: list[tf.Tensor], request: Request) -> Result:
@@ -50,7 +82,7 @@ def _eagerly(handle: TensorFlowHandle, inputs: list[tf.Tensor], request: Request
     return recording.outputs, recording.structure, recording
 
 
-def _key(handle: TensorFlowHandle, inputs: list[tf.Tensor], shapes: Any, request: Request) -> Any:
+def _key(handle: TensorFlowHandle, inputs: list[tf.Tensor], shapes: Shapes, request: Request) -> Any:
     return handle.fingerprint, request, *map(len, shapes), *[x._datatype_enum() for x in inputs]
 
 
@@ -60,39 +92,37 @@ def run(handle: TensorFlowHandle, inputs: list[tf.Tensor], request: Request) -> 
             return _eagerly(handle, inputs, request)
         # Layers that do not exist yet cannot be given a policy.
         _eagerly(handle, inputs, Request(request.structure, False, None, None))
-    if handle.compile is False:
+    if not handle.traces_passes:
         return _eagerly(handle, inputs, request)
     shapes = tuple([x._shape_tuple() for x in inputs])
     try:
         family = handle.traces.get(_key(handle, inputs, shapes, request))
     except (TypeError, ValueError) as error:
-        return _fall_back(
-            handle, inputs, request, f"an argument cannot be compared with earlier ones ({error})"
-        )
-    trace = family and family.find(inputs, shapes)
+        reason = f"an argument cannot be compared with earlier ones ({error})"
+        return _fall_back(handle, inputs, request, reason)
+    trace = family and family.find(shapes)
     if trace is not None:
+        handle.tracing_debt = max(handle.tracing_debt - _PAID_PER_REUSE, 0.0)
         return trace.forward(inputs)
-    if handle.traces_made >= MAX_TRACES:
-        if handle.compile == "auto":
-            reason = (
-                f"it has been traced {MAX_TRACES} times. A Python number among its arguments or attributes "
-                "keeps changing (make it an array), or it needs a fixed shape (use tf.shape)."
-            )
-            return _fall_back(handle, inputs, request, reason)
-        handle.forget_traces()
+    if handle.tracing_debt >= MAX_DEBT and handle.compile == "auto":
+        reason = (
+            "nearly every call needs a new trace. Either a Python number among its arguments or attributes "
+            "keeps changing (make it an array), or it reads x.shape where sizes vary (use tf.shape)."
+        )
+        return _fall_back(handle, inputs, request, reason)
     return _trace_and_run(handle, inputs, shapes, request, family or _Family())
 
 
 def _trace_and_run(
-    handle: TensorFlowHandle, inputs: list[tf.Tensor], shapes: Any, request: Request, family: _Family
+    handle: TensorFlowHandle, inputs: list[tf.Tensor], shapes: Shapes, request: Request, family: _Family
 ) -> Result:
-    """Try open shapes, then exact ones. A trace is kept only once it has run, so a bad input leaves none."""
-    exact, relaxed = list(map(tf.TensorSpec.from_tensor, inputs)), family.relaxed(inputs)
-    parts = handle.parts()
+    """A trace is kept only once it has run, so a bad input leaves nothing behind."""
+    parts, candidates = handle.parts(), family.candidates(shapes)
     weights = set(map(id, parts.trained.values()))
     with tf.init_scope():
-        before = [(each, each.read_value()) for each in parts.storages() if id(each) not in weights]
-        for specs in [exact] if relaxed is None else [relaxed, exact]:
+        before = [(each, each.read_value()) for each in handle.storages() if id(each) not in weights]
+        for index, pattern in enumerate(candidates):
+            specs = [tf.TensorSpec(shape, x.dtype) for shape, x in zip(pattern, inputs, strict=True)]
             try:
                 trace = Trace(handle, specs, request)
                 result = trace.forward(inputs)
@@ -101,29 +131,23 @@ def _trace_and_run(
                 for variable, value in before:
                     variable.assign(value)
                 continue
-            if specs is exact:
-                family.by_shapes[shapes] = trace
-                family.needs_known_shapes |= relaxed is not None
-            else:
-                family.general = trace
-            handle.traces[_key(handle, inputs, shapes, request)] = family
-            handle.traces_made += 1
+            family.add(pattern, trace, candidates[:index])
+            _remember(handle.traces, _key(handle, inputs, shapes, request), family)
+            handle.tracing_debt += 1
             return result
     if handle.compile is True:
         raise failure
-    lines = [line.strip() for line in str(failure).splitlines() if line.strip()]
-    return _fall_back(handle, inputs, request, f"{type(failure).__name__}: {' '.join(lines[:2])}")
+    return _fall_back(handle, inputs, request, failure)
 
 
-def _fall_back(handle: TensorFlowHandle, inputs: list[tf.Tensor], request: Request, reason: str) -> Result:
+def _fall_back(
+    handle: TensorFlowHandle, inputs: list[tf.Tensor], request: Request, reason: str | Exception
+) -> Result:
     if handle.compile is True:
         raise NotSupportedError(f"it cannot be traced: {reason}. Pass compile=False.")
     result = _eagerly(handle, inputs, request)  # if this fails too, the fault is not in tracing
-    warn_of_fallback(f"The TensorFlow layer {_name(handle.native)!r}", reason)
-    handle.compile = False
+    name = getattr(handle.native, "__name__", type(handle.native).__name__)
+    warn_of_fallback(f"The TensorFlow layer {name!r}", reason)
+    handle.traces_passes = False
     handle.traces.clear()
     return result
-
-
-def _name(native: Any) -> str:
-    return getattr(native, "__name__", type(native).__name__)

@@ -1,5 +1,6 @@
 """Traced functions: a forward pass and its backward pass as two graphs, called with little overhead."""
 
+import textwrap
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -51,10 +52,12 @@ class Graph:
             raise core._status_to_exception(error) from None
 
 
-def warn_of_fallback(what: str, reason: str) -> None:
+def warn_of_fallback(what: str, reason: str | Exception) -> None:
+    if isinstance(reason, Exception):
+        reason = f"{type(reason).__name__}: {textwrap.shorten(str(reason), 300)}"
     warnings.warn(
-        f"{what} cannot be traced, so it runs eagerly, which is much slower. Pass compile=False to cg.wrap to "
-        f"accept that, or compile=True to see the error. The cause: {reason}",
+        f"{what} cannot be traced, so it runs eagerly, which is much slower. Pass compile=False to cg.wrap "
+        f"to accept that, or compile=True to see the error. The cause: {reason}",
         CrossgradWarning,
         stacklevel=1,
     )
@@ -115,7 +118,6 @@ class Trace:
     """
 
     def __init__(self, handle: TensorFlowHandle, specs: list[tf.TensorSpec], request: Request) -> None:
-        self.specs = specs
         self.device = handle.placement().device
         self.held = handle.parts()  # keeps alive what the handle's fingerprint has the ids of
         traced = {}
@@ -143,9 +145,6 @@ class Trace:
         handle.hides_draws |= _hides_draws(self.graph.concrete.graph)
         self.differentiable = tuple(map(_is_differentiable, self.recording.outputs))
         self.backwards = {self.differentiable: (self.whole, True)}
-
-    def fits(self, inputs: Sequence[tf.Tensor]) -> bool:
-        return all(spec.shape.is_compatible_with(x.shape) for spec, x in zip(self.specs, inputs, strict=True))
 
     def forward(self, inputs: list[tf.Tensor]) -> tuple[list[tf.Tensor], Any, "Residuals"]:
         arguments = inputs + self.graph.captured

@@ -35,10 +35,15 @@ def _training_position(native: Any) -> float | None:
     return list(parameters).index("training")
 
 
+def _has_run_natively(native: Any) -> bool:
+    return isinstance(native, keras.Layer) and native.built and native._called
+
+
 class TensorFlowHandle(Handle):
     """The handle.
 
     Attributes:
+        traces_passes: False with `compile=False`, and once tracing has failed.
         traces: The traced passes, by all that they take as constant.
         generator: Stands in for Keras's global seed generator while the model runs.
         awaits_seed: Whether `cg.seed` has been called since the model's generators were last set.
@@ -52,10 +57,11 @@ class TensorFlowHandle(Handle):
             kinds = (tf.Variable, keras.Variable)
             self.function_params = FunctionParams(params, "tensorflow", _make_variable, kinds)
         super().__init__(native, self.function_params and self.function_params.tree())
-        self.compile = self.compile_updates = compile  # the first turns False if tracing fails
+        self.compile = compile
+        self.traces_passes = compile is not False
         self.training_position = _training_position(native)
         self.traces: dict[Any, Any] = {}
-        self.traces_made = 0
+        self.tracing_debt = 0.0
         with tf.init_scope():
             self.generator = keras.random.SeedGenerator(seed, name="crossgrad")
         self.awaits_seed = False
@@ -69,7 +75,7 @@ class TensorFlowHandle(Handle):
     def refresh(self, after_running: bool = False) -> None:
         """Read the model again. With `after_running`, what has changed was changed by the model itself."""
         parts = Parts(self.native, self.function_params.arrays if self.function_params else {})
-        if after_running:
+        if after_running and (self.has_run or self._parts.variables.built):  # building is no habit
             before = self._parts.settings
             changed = {key for key, value in parts.settings.items() if before.get(key, ...) != value}
             self._self_written |= changed
@@ -91,8 +97,17 @@ class TensorFlowHandle(Handle):
 
     def forget_traces(self) -> None:
         self.traces.clear()
-        self.traces_made = 0
         self.refresh()
+
+    def note_new_storage(self) -> None:
+        """Drop our traces and Keras's own, since they hold variables that have been replaced."""
+        for layer in self.parts().layers.values():
+            if isinstance(layer, keras.Model):
+                layer.predict_function = layer.test_function = layer.train_function = None
+        self.forget_traces()
+
+    def storages(self) -> list[tf.Variable]:
+        return [*self.parts().storages(), storage_of(self.generator.state)]
 
     def parts(self, after_running: bool = False) -> Parts:
         if not self._parts.is_current():
@@ -101,7 +116,7 @@ class TensorFlowHandle(Handle):
 
     def variables(self) -> Variables:
         variables = self.parts().variables
-        if not variables.built and (self.has_run or getattr(self.native, "_called", False)):
+        if not variables.built and (self.has_run or _has_run_natively(self.native)):
             return variables._replace(built=True)  # what is still unbuilt is not used
         return variables
 

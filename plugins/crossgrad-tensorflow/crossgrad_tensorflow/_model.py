@@ -93,14 +93,14 @@ def initialize(handle: TensorFlowHandle, inputs: list[Any] | None, widths: Width
 
 @hookimpl
 def to_device(handle: TensorFlowHandle, device: str) -> bool:
-    storages = [*handle.parts().storages(), storage_of(handle.generator.state)]
+    storages = handle.storages()
     with tf.device(tf_device(device)):
         moved = [tf.Variable(tf.identity(storage), trainable=storage.trainable) for storage in storages]
     # A variable cannot change device. Swapping its resource keeps it the object that the model refers to.
     for storage, new in zip(storages, moved, strict=True):
         storage._handle = new.handle
     handle.idle_device = device
-    handle.forget_traces()
+    handle.note_new_storage()
     return True
 
 

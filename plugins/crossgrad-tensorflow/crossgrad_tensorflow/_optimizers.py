@@ -37,7 +37,7 @@ class _Update:
     def __init__(self, handle: TensorFlowHandle, function: Callable[..., None], traced: bool = True) -> None:
         self.function = function
         self.device = handle.placement().device
-        self.compile = handle.compile_updates if traced else False
+        self.compile = handle.compile if traced else False
         self.graph: Graph | None = None
 
     def __call__(self, tensors: list[tf.Tensor]) -> None:
@@ -52,7 +52,7 @@ class _Update:
                     raise
                 self._eagerly(tensors)
                 self.compile = False
-                warn_of_fallback("The update of a TensorFlow layer", f"{type(error).__name__}: {error}")
+                warn_of_fallback("The update of a TensorFlow layer", error)
                 return
         if self.graph is None:
             self._eagerly(tensors)
@@ -226,10 +226,10 @@ class _NativeOptimizer:
     def set_state(self, state: Mapping[str, NDArray]) -> None:
         if state.keys() != self.state.keys():
             raise CheckpointError(
-                f"the saved optimizer state is not that of this {type(self.optimizer).__name__}; they differ in "
-                f"{sorted(state.keys() ^ self.state.keys())[:5]}. Wrap the model with the optimizer that saved it."
+                f"the saved optimizer state is not that of this {type(self.optimizer).__name__}; they differ "
+                f"in {sorted(state.keys() ^ self.state.keys())[:5]}. Use the optimizer that saved it."
             )
-        # After resizing, state that is not shaped like its weight, such as Adafactor's, arrives at its old size.
+        # After resizing, state that is shaped unlike its weight (Adafactor's) arrives at its old size.
         fitted = {key: overlay(state[key], to_numpy(variable)) for key, variable in self.state.items()}
         for key, value in fitted.items():
             self.state[key].assign(value)

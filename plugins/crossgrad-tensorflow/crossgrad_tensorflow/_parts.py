@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Iterable, Mapping
 from itertools import chain
-from types import FunctionType
 from typing import Any
 
 import keras
@@ -15,7 +14,7 @@ from ._arrays import storage_of
 
 VARIABLE = tf.Variable | keras.Variable
 _GENERATOR = keras.random.SeedGenerator | tf.random.Generator
-_SETTING = bool | int | float | str | None | FunctionType | keras.DTypePolicy
+_PLAIN = bool | int | float | str | None
 
 # Keras's lists of what a layer holds, and the name for an entry that no attribute leads to.
 _STORES = {
@@ -57,7 +56,8 @@ class Parts:
         generators: The random generators, by name.
         layers: Every Keras layer, by name.
         modules: Every `tf.Module`.
-        settings: The plain attributes, such as a dropout rate, which a trace takes as constants.
+        settings: The other attributes, such as a dropout rate, which a trace takes as constants. Plain
+            ones are kept by value and the rest by id.
     """
 
     def __init__(self, root: Any, function_params: Mapping[str, Any]) -> None:
@@ -162,11 +162,12 @@ class Parts:
         for key, value in list(attributes.items()):
             if key.startswith("_self_") or (is_layer and key in _BOOKKEEPING):
                 continue
-            if isinstance(value, _SETTING):
-                self.settings[id(owner), key] = value.name if isinstance(value, keras.DTypePolicy) else value
+            if isinstance(value, _PLAIN):
+                self.settings[id(owner), key] = value
                 continue
             public = key.lstrip("_")  # Dense keeps `kernel` as `_kernel`
-            self._visit(value, prefix + (public if is_layer and public not in attributes else key))
+            if not self._visit(value, prefix + (public if is_layer and public not in attributes else key)):
+                self.settings[id(owner), key] = id(value)
             if is_layer and not owner.trainable and isinstance(value, tf.Variable):
                 self._in_frozen_layer.add(id(value))
         if is_layer:

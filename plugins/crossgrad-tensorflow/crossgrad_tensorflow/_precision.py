@@ -1,6 +1,7 @@
 """Makes a model compute in a low precision for one call, over float32 weights."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,34 @@ from ._parts import Parts
 def lowered(tree: Any, precision: Precision) -> Any:
     """Cast the float32 tensors and variables in a nested value."""
     return map_arrays(lambda x: tf.cast(x, precision) if x.dtype == "float32" else x, tree)
+
+
+class _Inlining:
+    """Runs the model's own `tf.function`s as plain Python. Their cached traces would keep one call's casts.
+
+    TensorFlow's switch is global, so the last thread to leave puts it back.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._before = False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._before = tf.config.functions_run_eagerly()
+                tf.config.run_functions_eagerly(True)
+            self._users += 1
+
+    def __exit__(self, *details: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                tf.config.run_functions_eagerly(self._before)
+
+
+_inlining = _Inlining()
 
 
 @contextlib.contextmanager
@@ -42,7 +71,8 @@ def computing_in(precision: Precision, parts: Parts) -> Iterator[None]:
                         lambda leaf: tf.cast(leaf, precision) if id(leaf) in weights else leaf, value
                     )
                     replace(module, key, cast)
-        yield
+        with _inlining:
+            yield
     finally:
         for attributes, key, value in replaced:
             attributes[key] = value

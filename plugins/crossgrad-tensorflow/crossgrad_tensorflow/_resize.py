@@ -161,7 +161,5 @@ def resize(handle: TensorFlowHandle, side: Side, width: int) -> bool:
         _declare_width(step, side, width)
         if _keeps_width(step):
             _declare_width(step, "output" if side == "input" else "input", width)
-        elif isinstance(step, keras.Model):  # its own traces hold the old variables
-            step.predict_function = step.test_function = step.train_function = None
-    handle.forget_traces()
+    handle.note_new_storage()
     return True

@@ -161,8 +161,8 @@ def _warn_of_strays(handle: TensorFlowHandle, parts: Parts, used: Sequence[tf.Va
     if strays:
         warnings.warn(
             f"This TensorFlow layer uses {len(strays)} variable(s) that are not its own, such as "
-            f"{next(iter(strays.values())).name!r}, and they will not be trained or saved. Make them attributes "
-            "of a Keras layer or a tf.Module, pass them in `params`, or set trainable=False.",
+            f"{next(iter(strays.values())).name!r}, and they will not be trained or saved. Make them "
+            "attributes of a Keras layer or a tf.Module, pass them in `params`, or set trainable=False.",
             CrossgradWarning,
             stacklevel=1,
         )

@@ -1,0 +1,153 @@
+"""The primitives of every framework that follows the Python array API standard."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from .._arrays import DType, NDArray
+from ._primitives import Array, Axes, Primitives, Shape
+
+
+class ArrayAPIPrimitives(Primitives):
+    """Every required primitive, through array-api-compat.
+
+    A framework whose dtypes are not NumPy's overrides `dtype` and `native_dtype`, and one with
+    devices overrides `device` and `native_device`.
+
+    Args:
+        sample: Any array of the framework.
+
+    Attributes:
+        xp: The framework's array API namespace.
+    """
+
+    def __init__(self, sample: Array) -> None:
+        import array_api_compat
+
+        self.xp: Any = array_api_compat.array_namespace(sample)
+
+    def native_dtype(self, dtype: DType) -> Any:
+        """Return what the namespace takes as `dtype=`."""
+        return dtype
+
+    def native_device(self, device: str | None) -> Any:
+        """Return what the namespace takes as `device=`."""
+        return None
+
+    def dtype(self, x: Array) -> DType:
+        return x.dtype
+
+    def shape(self, x: Array) -> Shape:
+        return x.shape
+
+    def ndim(self, x: Array) -> int:
+        return x.ndim
+
+    def constant(self, value: NDArray, device: str | None) -> Array:
+        return self.xp.asarray(value, device=self.native_device(device))
+
+    def full(self, shape: Shape, value: Any, dtype: DType, device: str | None) -> Array:
+        return self.xp.full(shape, value, dtype=self.native_dtype(dtype), device=self.native_device(device))
+
+    def arange(self, n: Any, device: str | None) -> Array:
+        dtype = self.native_dtype(self.index_dtype())
+        return self.xp.arange(n, dtype=dtype, device=self.native_device(device))
+
+    def astype(self, x: Array, dtype: DType) -> Array:
+        return self.xp.astype(x, self.native_dtype(dtype))
+
+    def exp(self, x: Array) -> Array:
+        return self.xp.exp(x)
+
+    def log(self, x: Array) -> Array:
+        return self.xp.log(x)
+
+    def log1p(self, x: Array) -> Array:
+        return self.xp.log1p(x)
+
+    def tanh(self, x: Array) -> Array:
+        return self.xp.tanh(x)
+
+    def sqrt(self, x: Array) -> Array:
+        return self.xp.sqrt(x)
+
+    def square(self, x: Array) -> Array:
+        return self.xp.square(x)
+
+    def abs(self, x: Array) -> Array:
+        return self.xp.abs(x)
+
+    def conj(self, x: Array) -> Array:
+        return self.xp.conj(x)
+
+    def less(self, a: Array, b: Array) -> Array:
+        return a < b
+
+    def equal(self, a: Array, b: Array) -> Array:
+        return a == b
+
+    def where(self, condition: Array, a: Array, b: Array) -> Array:
+        return self.xp.where(condition, a, b)
+
+    def sum(self, x: Array, axes: Axes, keepdims: bool) -> Array:
+        return self.xp.sum(x, axis=axes, dtype=x.dtype, keepdims=keepdims)
+
+    def prod(self, x: Array, axes: Axes, keepdims: bool) -> Array:
+        return self.xp.prod(x, axis=axes, dtype=x.dtype, keepdims=keepdims)
+
+    def mean(self, x: Array, axes: Axes, keepdims: bool) -> Array:
+        return self.xp.mean(x, axis=axes, keepdims=keepdims)
+
+    def max(self, x: Array, axes: Axes, keepdims: bool) -> Array:
+        return self.xp.max(x, axis=axes, keepdims=keepdims)
+
+    def argmax(self, x: Array, axis: int) -> Array:
+        return self.xp.argmax(x, axis=axis)
+
+    def argmin(self, x: Array, axis: int) -> Array:
+        return self.xp.argmin(x, axis=axis)
+
+    def sort(self, x: Array, axis: int) -> Array:
+        return self.xp.sort(x, axis=axis)
+
+    def reshape(self, x: Array, shape: Shape) -> Array:
+        return self.xp.reshape(x, shape)
+
+    def permute_dims(self, x: Array, axes: Axes) -> Array:
+        return self.xp.permute_dims(x, axes)
+
+    def broadcast_to(self, x: Array, shape: Shape) -> Array:
+        return self.xp.broadcast_to(x, shape)
+
+    def slice(self, x: Array, axis: int, start: int, stop: int, step: int = 1) -> Array:
+        return x[(*[slice(None)] * axis, slice(start, stop, step), ...)]
+
+    def concat(self, arrays: Sequence[Array], axis: int) -> Array:
+        return self.xp.concat(arrays, axis=axis)
+
+    def stack(self, arrays: Sequence[Array], axis: int) -> Array:
+        return self.xp.stack(arrays, axis=axis)
+
+    def unstack(self, x: Array, axis: int) -> Sequence[Array]:
+        return self.xp.unstack(x, axis=axis)
+
+    def take(self, x: Array, indices: Array, axis: int) -> Array:
+        return self.xp.take(x, indices, axis=axis)
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        return a @ b
+
+    def cholesky(self, x: Array) -> Array:
+        return self.xp.linalg.cholesky(x)
+
+    def solve(self, a: Array, b: Array) -> Array:
+        return self.xp.linalg.solve(a, b)
+
+    def inv(self, x: Array) -> Array:
+        return self.xp.linalg.inv(x)
+
+    def einsum(self, inputs: Sequence[str], output: str, operands: Sequence[Array]) -> Array:
+        if not hasattr(self.xp, "einsum"):  # common, but not in the standard
+            return super().einsum(inputs, output, operands)
+        return self.xp.einsum(f"{','.join(inputs)}->{output}", *operands)

@@ -1,0 +1,204 @@
+"""JAX's primitives for `cg.get_ops`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import io_callback
+from jax.scipy import special
+
+from crossgrad import ArgumentTypeError, StateError
+from crossgrad.ops import ArrayAPIPrimitives, Distribution, Pads, Pair, Shape
+from crossgrad.plugin import DType, type_name
+
+from . import _ops_loop
+from ._arrays import device_name, jax_device, list_devices
+from ._ops_state import Flat, Threading, Variable, in_frame
+
+Array = Any
+_LAYOUT = ("NHWC", "HWIO", "NHWC")
+
+
+def _staging() -> bool:
+    """Return whether a graph is being built. Under `jax.grad` alone, operations still run at once."""
+    return isinstance(lax.iota(np.int32, 0), jax.core.Tracer)
+
+
+def _fresh_bits() -> np.ndarray[Any, Any]:
+    return np.random.randint(2**32, size=2, dtype=np.uint32)  # NumPy's global state, which `cg.seed` sets
+
+
+def _key(seed: int | None) -> Array:
+    if seed is not None:
+        bits = np.array([0, seed], np.uint32)
+    elif _staging():  # a key made now would be a constant of the graph
+        bits = io_callback(_fresh_bits, jax.ShapeDtypeStruct((2,), np.uint32))
+    else:
+        bits = _fresh_bits()
+    return jax.random.wrap_key_data(bits, impl="threefry2x32")
+
+
+@jax.jit
+def _abs(x: Array) -> Array:
+    return jnp.where(x == 0, 0, jnp.abs(x))  # JAX's own has a gradient of 1 at 0
+
+
+class JaxPrimitives(ArrayAPIPrimitives):
+    differentiates = True
+    traces = True
+    variable_types = (Variable,)
+
+    def __init__(self) -> None:
+        with jax.ensure_compile_time_eval():
+            super().__init__(jnp.zeros(0))
+        self._has_gpu = len(list_devices()) > 1
+
+    def accept(self, x: Any) -> Array:
+        if isinstance(x, Variable):
+            return x.read()
+        if not isinstance(x, jax.Array):
+            raise ArgumentTypeError(f"a {type_name(x)} is no dense array. Call its todense() first.")
+        return x
+
+    def supports(self, dtype: DType) -> bool:
+        return dtype.itemsize < 8 or jax.dtypes.canonicalize_dtype(dtype) == dtype
+
+    def native_device(self, device: str | None) -> Any:
+        return jax_device(device) if device and self._has_gpu else None
+
+    def device(self, x: Array) -> str | None:
+        return device_name(x) if self._has_gpu and not isinstance(x, jax.core.Tracer | Variable) else None
+
+    def default_device(self) -> str:
+        return "gpu:0" if jax.default_backend() == "gpu" else "cpu"
+
+    def read(self, x: Array) -> Any:
+        value = x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
+        return None if value is None else np.asarray(value).item()
+
+    def variable(self, value: Array, trainable: bool, name: str | None) -> Variable:
+        if in_frame() or isinstance(value, jax.core.Tracer):
+            raise StateError("a variable cannot be made inside a traced function. Make it once, outside.")
+        return Variable(value, trainable, name)
+
+    def is_variable(self, x: Any) -> bool:
+        return isinstance(x, Variable)
+
+    def assign(self, variable: Variable, value: Array) -> None:
+        variable.write(lax.stop_gradient(jnp.asarray(value, value.dtype)))
+
+    def value(self, variable: Variable) -> Array:
+        return variable.read()
+
+    def draw(
+        self, kind: Distribution, shape: Shape, dtype: DType, device: str | None, seed: int | None
+    ) -> Array:
+        key = jax.device_put(_key(seed), place) if (place := self.native_device(device)) else _key(seed)
+        if kind == "truncated_normal":
+            return jax.random.truncated_normal(key, -2, 2, shape, dtype)
+        return (
+            jax.random.normal(key, shape, dtype)
+            if kind == "normal"
+            else jax.random.uniform(key, shape, dtype)
+        )
+
+    def draw_gamma(self, alpha: Array, seed: int | None) -> Array:
+        return jax.random.gamma(_key(seed), alpha, dtype=alpha.dtype)
+
+    abs = staticmethod(_abs)
+    relu = staticmethod(jax.nn.relu)
+    sigmoid = staticmethod(jax.nn.sigmoid)
+    softplus = staticmethod(jax.nn.softplus)
+    softmax = staticmethod(jax.nn.softmax)
+    gammaln = staticmethod(special.gammaln)
+    digamma = staticmethod(special.digamma)
+    expand_dims = staticmethod(jnp.expand_dims)
+    matrix_transpose = staticmethod(jnp.matrix_transpose)
+    stop_gradient = staticmethod(lax.stop_gradient)
+
+    def conv2d(self, x: Array, kernel: Array, strides: Pair, pads: Pads) -> Array:
+        return lax.conv_general_dilated(x, kernel, strides, pads, dimension_numbers=_LAYOUT)
+
+    def conv2d_transpose(self, x: Array, kernel: Array, strides: Pair) -> Array:
+        pads = [(n - 1, n - 1) for n in kernel.shape[:2]]
+        return lax.conv_transpose(x, kernel, strides, pads, dimension_numbers=_LAYOUT, transpose_kernel=True)
+
+    def pool2d(self, x: Array, size: Pair, strides: Pair, mode: str) -> Array:
+        window, steps = (1, *size, 1), (1, *strides, 1)
+        if mode == "max":
+            return lax.reduce_window(x, -np.inf, lax.max, window, steps, "VALID")
+        return lax.reduce_window(x, 0.0, lax.add, window, steps, "VALID") / (size[0] * size[1])
+
+    def sparse_dot(self, matrix: Any, dense: Array) -> Array:
+        entries = matrix.tocoo()
+        terms = dense[entries.col] * entries.data[:, None]
+        return jax.ops.segment_sum(terms, entries.row, matrix.shape[0], indices_are_sorted=True)
+
+    # Outside a graph, Python's own control flow saves a compilation on every call.
+
+    def scan(self, fn: Callable[[Flat, Flat], tuple[Flat, Flat]], init: Flat, xs: Flat) -> tuple[Flat, Flat]:
+        if not _staging():
+            return super().scan(fn, init, xs)
+        threading = Threading()
+
+        def step(state: tuple[Flat, Flat], x: Flat) -> tuple[tuple[Flat, Flat], Flat]:
+            values, (carry, y) = threading.inside(state[0], fn, state[1], x)
+            return (values, carry), y
+
+        def run(values: Flat) -> tuple[Flat, tuple[Flat, Flat]]:
+            (values, carry), ys = lax.scan(step, (values, init), xs)
+            return values, (carry, ys)
+
+        return threading.outside(run)
+
+    def while_loop(self, cond: Callable[[Flat], Array], body: Callable[[Flat], Flat], init: Flat) -> Flat:
+        if not _staging() and self.read(cond(init)) is not None:
+            return super().while_loop(cond, body, init)
+        threading, n = Threading(), len(init)
+
+        def step(state: Flat) -> Flat:
+            values, new = threading.inside(state[n:], body, state[:n])
+            return new + values
+
+        def run(values: Flat) -> tuple[Flat, Flat]:
+            state = _ops_loop.while_loop(
+                lambda s: threading.inside(s[n:], cond, s[:n])[1], step, init + values
+            )
+            return state[n:], state[:n]
+
+        return threading.outside(run)
+
+    def cond(self, pred: Array, if_true: Callable[[], Flat], if_false: Callable[[], Flat]) -> Flat:
+        if self.read(pred) is not None:
+            return super().cond(pred, if_true, if_false)
+        threading = Threading()
+        return threading.outside(
+            lambda values: lax.cond(
+                pred, lambda v: threading.inside(v, if_true), lambda v: threading.inside(v, if_false), values
+            )
+        )
+
+    def value_and_grad(self, fn: Callable[[Flat], Array], arrays: Flat) -> tuple[Array, Flat]:
+        threading = Threading()
+
+        def differentiated(leaves: Flat, values: Flat) -> tuple[Array, Flat]:
+            values, value = threading.inside(values, fn, leaves)
+            return value, values
+
+        def run(values: Flat) -> tuple[Flat, tuple[Array, Flat]]:
+            (value, values), grads = jax.value_and_grad(differentiated, has_aux=True)(arrays, values)
+            return values, (value, grads)
+
+        return threading.outside(run)
+
+    def compile(self, fn: Callable[[Flat], Flat]) -> Callable[[Flat], Flat]:
+        threading = Threading()
+        compiled = jax.jit(lambda values, arrays: threading.inside(values, fn, arrays))
+        return lambda arrays: threading.outside(lambda values: compiled(values, arrays))
+
+
+def primitives() -> JaxPrimitives:
+    return JaxPrimitives()

@@ -1,0 +1,156 @@
+"""Variables for JAX, whose traces cannot see side effects.
+
+A trace runs in a frame that holds the values of the variables it uses. They go in as extra
+arguments and come out as extra results. Which variables those are is learnt by tracing.
+"""
+
+import operator
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+import numpy as np
+
+from crossgrad import StateError
+
+Flat = list[Any]
+
+
+@jax.tree_util.register_pytree_node_class
+class Variable:
+    """A mutable cell that holds a JAX array, and stands in for it in arithmetic."""
+
+    __array_priority__ = 200
+
+    def __init__(
+        self, value: Any, trainable: bool = True, name: str | None = None, copied: bool = False
+    ) -> None:
+        self._value = value
+        self._copied = copied
+        self.trainable = trainable
+        self.name = name
+
+    def read(self) -> Any:
+        frame = None if self._copied else _frame.get()
+        return self._value if frame is None else frame.read(self)
+
+    def write(self, value: Any) -> None:
+        frame = _frame.get()
+        if self._copied or (frame is None and isinstance(value, jax.core.Tracer)):
+            raise StateError(
+                "JAX's own transforms cannot update a variable. Use ops.function, ops.grad and ops.scan "
+                "instead of jax.jit, jax.grad and jax.lax.scan."
+            )
+        if frame is None:
+            self._value = value
+        else:
+            frame.write(self, value)
+
+    def tree_flatten(self) -> tuple[Flat, tuple[bool, str | None]]:
+        return [self.read()], (self.trainable, self.name)
+
+    @classmethod
+    def tree_unflatten(cls, details: tuple[bool, str | None], values: Flat) -> "Variable":
+        return cls(values[0], *details, copied=True)
+
+    def __jax_array__(self) -> Any:
+        return self.read()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        return np.array(self.read(), dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.read(), name)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.read()[index]
+
+    def __iter__(self) -> Any:
+        return iter(self.read())
+
+    def __float__(self) -> float:
+        return float(self.read())
+
+    def __neg__(self) -> Any:
+        return -self.read()
+
+    def __repr__(self) -> str:
+        return f"Variable({self._value!r}, name={self.name!r})"
+
+
+def _define(name: str, function: Callable[[Any, Any], Any]) -> None:
+    setattr(
+        Variable,
+        name,
+        lambda self, other: function(self.read(), other.read() if isinstance(other, Variable) else other),
+    )
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "lt", "le", "gt", "ge"):
+    _define(f"__{_name}__", getattr(operator, _name))
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"):
+    _define(f"__r{_name}__", lambda a, b, function=getattr(operator, _name): function(b, a))  # type: ignore[misc]
+
+
+class _Discovered(BaseException):
+    """A trace met variables that were not among its arguments. No handler of errors should see this."""
+
+
+class _Frame:
+    def __init__(self, threading: "Threading", values: Flat) -> None:
+        self.threading = threading
+        self.outer = _frame.get()
+        self.values = dict(zip(threading.variables, values, strict=False))
+
+    def read(self, variable: Variable) -> Any:
+        if variable not in self.values:
+            self.threading.variables.setdefault(variable, False)
+            self.values[variable] = variable._value if self.outer is None else self.outer.read(variable)
+        return self.values[variable]
+
+    def write(self, variable: Variable, value: Any) -> None:
+        self.threading.variables[variable] = True
+        self.values[variable] = value
+
+
+_frame: ContextVar[_Frame | None] = ContextVar("crossgrad_jax_frame", default=None)
+
+
+def in_frame() -> bool:
+    return _frame.get() is not None
+
+
+class Threading:
+    """Carries variables through one transform."""
+
+    def __init__(self) -> None:
+        self.variables: dict[Variable, bool] = {}  # and whether each is assigned
+
+    def inside(self, values: Flat, fn: Callable[..., Any], *args: Any) -> tuple[Flat, Any]:
+        """Call `fn` with the variables set to `values`. Return their new values and its result."""
+        frame = _Frame(self, values)
+        token = _frame.set(frame)
+        try:
+            result = fn(*args)
+        finally:
+            _frame.reset(token)
+        if len(self.variables) > len(values):
+            raise _Discovered(self)
+        return list(frame.values.values()), result
+
+    def outside(self, transform: Callable[[Flat], tuple[Flat, Any]]) -> Any:
+        """Call a transform that takes the values and gives what `inside` does. Store the new values."""
+        while True:
+            try:
+                values, result = transform([variable.read() for variable in self.variables])
+                break
+            except _Discovered as discovery:
+                if discovery.args[0] is not self:
+                    raise
+        for (variable, assigned), value in zip(self.variables.items(), values, strict=True):
+            if assigned:
+                variable.write(jax.lax.stop_gradient(value) if isinstance(value, jax.core.Tracer) else value)
+        return result

@@ -1,0 +1,249 @@
+"""TensorFlow's primitives for `cg.get_ops`. They work eagerly and in graphs, also with unknown sizes."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from crossgrad import ArgumentTypeError, ShapeError
+from crossgrad.ops import Distribution, Pads, Pair, Primitives, Shape
+from crossgrad.plugin import DType, NDArray, type_name
+
+from ._arrays import EagerTensor, list_devices, storage_of, to_numpy_dtype, to_tf_dtype
+from ._devices import device_name, tf_device
+
+Tensor = Any
+Flat = list[Tensor]
+Axes = tuple[int, ...]
+
+_DRAWS = {
+    "normal": tf.random.stateless_normal,
+    "truncated_normal": tf.random.stateless_truncated_normal,
+    "uniform": tf.random.stateless_uniform,
+}
+
+
+@functools.cache
+def _has_gpu() -> bool:
+    return len(list_devices()) > 1
+
+
+def _on(device: str | None) -> contextlib.AbstractContextManager[Any]:
+    return tf.device(tf_device(device)) if device and _has_gpu() else contextlib.nullcontext()
+
+
+def _seed_pair(seed: int | None) -> Tensor:
+    if seed is None:
+        return tf.random.uniform((2,), 0, 2**31 - 1, tf.int32)
+    return tf.constant(divmod(seed, 2**16), tf.int32)
+
+
+def _shaped_as(new: Flat, old: Flat) -> Flat:
+    """A loop's state may not lose what is known about its shape."""
+    return [tf.ensure_shape(a, b.shape) for a, b in zip(new, old, strict=True)]
+
+
+class TensorFlowPrimitives(Primitives):
+    differentiates = True
+    traces = True
+
+    def __init__(self) -> None:
+        # By id, because hashing a tf.DType runs Python code. The entries keep their keys alive.
+        self._dtypes: dict[int, tuple[DType, tf.DType]] = {}
+
+    def accept(self, x: Any) -> Tensor:
+        if isinstance(x, tf.SparseTensor | tf.RaggedTensor):
+            raise ArgumentTypeError(f"a {type_name(x)} is no dense tensor. Make it dense or pad it first.")
+        return x if isinstance(x, tf.Tensor) else tf.convert_to_tensor(x)
+
+    def dtype(self, x: Tensor) -> DType:
+        native = x.dtype
+        try:
+            return self._dtypes[id(native)][0]
+        except KeyError:
+            return self._dtypes.setdefault(id(native), (to_numpy_dtype(native), native))[0]
+
+    def shape(self, x: Tensor) -> Shape:
+        shape = x._shape_tuple()  # `x.shape` builds a TensorShape, which takes microseconds
+        if shape is None:
+            raise ShapeError("a tensor's number of axes is unknown. Declare it with tf.ensure_shape.")
+        return shape
+
+    def sizes(self, x: Tensor) -> Shape:
+        shape = self.shape(x)
+        if None not in shape:
+            return shape
+        return tuple(tf.shape(x)[axis] if n is None else n for axis, n in enumerate(shape))
+
+    def numpy_dtype(self, native: Any) -> DType | None:
+        return to_numpy_dtype(native) if isinstance(native, tf.DType) else None
+
+    def device(self, x: Tensor) -> str | None:
+        return device_name(x.device) if _has_gpu() and isinstance(x, EagerTensor) else None
+
+    def default_device(self) -> str:
+        return "gpu:0" if _has_gpu() else "cpu"
+
+    def read(self, x: Tensor) -> Any:
+        return x.numpy().item() if isinstance(x, EagerTensor) else None
+
+    def constant(self, value: NDArray, device: str | None) -> Tensor:
+        with _on(device):
+            return tf.constant(value, to_tf_dtype(value.dtype))
+
+    def full(self, shape: Shape, value: Any, dtype: DType, device: str | None) -> Tensor:
+        with _on(device):
+            scalar = self.constant(np.asarray(value, dtype), None)
+            return tf.fill(shape, scalar) if shape else scalar
+
+    def arange(self, n: Any, device: str | None) -> Tensor:
+        with _on(device):
+            return tf.range(n if isinstance(n, int) else tf.cast(n, tf.int64), dtype=tf.int64)
+
+    def astype(self, x: Tensor, dtype: DType) -> Tensor:
+        return tf.cast(x, to_tf_dtype(dtype))
+
+    def variable(self, value: Tensor, trainable: bool, name: str | None) -> tf.Variable:
+        with _on(self.device(value)):
+            return tf.Variable(value, trainable, name=name)
+
+    def is_variable(self, x: Any) -> bool:
+        return isinstance(x, tf.Variable | keras.Variable)
+
+    def assign(self, variable: Any, value: Tensor) -> None:
+        variable.assign(tf.stop_gradient(value))
+
+    def value(self, variable: Any) -> Tensor:
+        return tf.identity(storage_of(variable))
+
+    def draw(
+        self, kind: Distribution, shape: Shape, dtype: DType, device: str | None, seed: int | None
+    ) -> Tensor:
+        with _on(device):
+            return _DRAWS[kind](shape, _seed_pair(seed), dtype=to_tf_dtype(dtype))
+
+    def draw_gamma(self, alpha: Tensor, seed: int | None) -> Tensor:
+        return tf.random.stateless_gamma(tf.shape(alpha), _seed_pair(seed), alpha, dtype=alpha.dtype)
+
+    exp = staticmethod(tf.exp)
+    log = staticmethod(tf.math.log)
+    log1p = staticmethod(tf.math.log1p)
+    tanh = staticmethod(tf.tanh)
+    sqrt = staticmethod(tf.sqrt)
+    square = staticmethod(tf.square)
+    abs = staticmethod(tf.abs)
+    conj = staticmethod(tf.math.conj)
+    pow = staticmethod(tf.pow)
+    multiply = staticmethod(tf.multiply)
+    less = staticmethod(tf.less)
+    equal = staticmethod(tf.equal)
+    where = staticmethod(tf.where)
+    relu = staticmethod(tf.nn.relu)
+    sigmoid = staticmethod(tf.sigmoid)
+    softplus = staticmethod(tf.math.softplus)
+    softmax = staticmethod(tf.nn.softmax)
+    gammaln = staticmethod(tf.math.lgamma)
+    digamma = staticmethod(tf.math.digamma)
+    sum = staticmethod(tf.reduce_sum)
+    prod = staticmethod(tf.reduce_prod)
+    mean = staticmethod(tf.reduce_mean)
+    max = staticmethod(tf.reduce_max)
+    argmax = staticmethod(tf.argmax)
+    argmin = staticmethod(tf.argmin)
+    sort = staticmethod(tf.sort)
+    reshape = staticmethod(tf.reshape)
+    permute_dims = staticmethod(tf.transpose)
+    expand_dims = staticmethod(tf.expand_dims)
+    concat = staticmethod(tf.concat)
+    stack = staticmethod(tf.stack)
+    matmul = staticmethod(tf.matmul)
+    cholesky = staticmethod(tf.linalg.cholesky)
+    solve = staticmethod(tf.linalg.solve)
+    inv = staticmethod(tf.linalg.inv)
+    stop_gradient = staticmethod(tf.stop_gradient)
+
+    def broadcast_to(self, x: Tensor, shape: Shape) -> Tensor:
+        return tf.broadcast_to(x, shape) if shape else x
+
+    def slice(self, x: Tensor, axis: int, start: int, stop: int, step: int = 1) -> Tensor:
+        return x[(*[slice(None)] * axis, slice(start, stop, step))]
+
+    def unstack(self, x: Tensor, axis: int) -> Sequence[Tensor]:
+        return tf.unstack(x, axis=axis)
+
+    def take(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+        if axis:
+            return tf.gather(x, indices, axis=axis)
+        # Along the first axis the gradient would be an IndexedSlices.
+        return tf.squeeze(tf.gather(tf.expand_dims(x, 0), indices, axis=1), 0)
+
+    def conv2d(self, x: Tensor, kernel: Tensor, strides: Pair, pads: Pads) -> Tensor:
+        return tf.nn.conv2d(x, kernel, strides, [[0, 0], list(pads[0]), list(pads[1]), [0, 0]])
+
+    def conv2d_transpose(self, x: Tensor, kernel: Tensor, strides: Pair) -> Tensor:
+        sizes, window = self.sizes(x), self.shape(kernel)
+        image = [(sizes[axis + 1] - 1) * strides[axis] + window[axis] for axis in (0, 1)]
+        y = tf.nn.conv2d_transpose(x, kernel, [sizes[0], *image, window[2]], strides, "VALID")
+        return tf.ensure_shape(y, (x.shape[0], *image, window[2]))
+
+    def pool2d(self, x: Tensor, size: Pair, strides: Pair, mode: str) -> Tensor:
+        return (tf.nn.max_pool2d if mode == "max" else tf.nn.avg_pool2d)(x, size, strides, "VALID")
+
+    def einsum(self, inputs: Sequence[str], output: str, operands: Sequence[Tensor]) -> Tensor:
+        return tf.einsum(f"{','.join(inputs)}->{output}", *operands)
+
+    def sparse_dot(self, matrix: Any, dense: Tensor) -> Tensor:
+        entries = matrix.tocoo()
+        terms = self.take(dense, tf.constant(entries.col), 0) * tf.constant(entries.data[:, None])
+        return tf.math.unsorted_segment_sum(terms, entries.row, matrix.shape[0])
+
+    def scan(self, fn: Callable[[Flat, Flat], tuple[Flat, Flat]], init: Flat, xs: Flat) -> tuple[Flat, Flat]:
+        if tf.executing_eagerly():
+            return super().scan(fn, init, xs)
+        n = self.sizes(xs[0])[0]
+        sources = [tf.TensorArray(x.dtype, n, element_shape=x.shape[1:]).unstack(x) for x in xs]
+        # The first step runs outside the loop, which must be told what the outputs look like.
+        carry, ys = fn(init, [source.read(0) for source in sources])
+        rows = [tf.TensorArray(y.dtype, n, element_shape=y.shape).write(0, y) for y in ys]
+
+        def step(i: Tensor, carry: Flat, rows: list[Any]) -> tuple[Tensor, Flat, list[Any]]:
+            new, ys = fn(list(carry), [source.read(i) for source in sources])
+            return i + 1, _shaped_as(new, carry), [row.write(i, y) for row, y in zip(rows, ys, strict=True)]
+
+        state = (1, _shaped_as(carry, init), rows)
+        _, carry, rows = tf.while_loop(lambda i, *_: i < n, step, state, maximum_iterations=n)
+        stacked = [row.stack() for row in rows]
+        return carry, [tf.ensure_shape(y, (xs[0].shape[0], *y.shape[1:])) for y in stacked]
+
+    def while_loop(self, cond: Callable[[Flat], Tensor], body: Callable[[Flat], Flat], init: Flat) -> Flat:
+        if tf.executing_eagerly():
+            return super().while_loop(cond, body, init)
+        state = tf.while_loop(
+            lambda _, state: cond(list(state)),
+            lambda unused, state: (unused, _shaped_as(body(list(state)), state)),
+            (0, init),  # with a single loop variable, TensorFlow unpacks it
+        )
+        return list(state[1])
+
+    def cond(self, pred: Tensor, if_true: Callable[[], Flat], if_false: Callable[[], Flat]) -> Flat:
+        if tf.executing_eagerly():
+            return super().cond(pred, if_true, if_false)
+        return list(tf.cond(pred, lambda: (0, if_true()), lambda: (0, if_false()))[1])
+
+    def value_and_grad(self, fn: Callable[[Flat], Tensor], arrays: Flat) -> tuple[Tensor, Flat]:
+        leaves = [tf.identity(x) for x in arrays]  # apart from each other, and from what `fn` closes over
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(leaves)
+            value = fn(list(leaves))
+        return value, [None if g is None else tf.convert_to_tensor(g) for g in tape.gradient(value, leaves)]
+
+    def compile(self, fn: Callable[[Flat], Flat]) -> Callable[[Flat], Flat]:
+        return tf.function(lambda arrays: fn(arrays), autograph=False)
+
+
+def primitives() -> TensorFlowPrimitives:
+    return TensorFlowPrimitives()

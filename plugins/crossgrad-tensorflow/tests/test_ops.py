@@ -1,0 +1,5 @@
+from crossgrad.testing.ops import OpsConformance
+
+
+class TestOps(OpsConformance):
+    framework = "tensorflow"

@@ -1,0 +1,203 @@
+"""torch's primitives for `cg.get_ops`."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from crossgrad.ops import ArrayAPIPrimitives, Distribution, Pads, Pair, Shape
+from crossgrad.plugin import DType, NDArray
+
+from ._arrays import convert_inputs, device_name, to_numpy_dtype, to_torch_dtype, torch_device
+
+Tensor = torch.Tensor
+
+
+def _generator(seed: int | None, device: torch.device | None) -> torch.Generator | None:
+    return None if seed is None else torch.Generator(device or torch.get_default_device()).manual_seed(seed)
+
+
+def _depends_on_others(value: Tensor, own: list[Tensor]) -> bool:
+    """Return whether a value's graph reaches a leaf that needs a gradient, besides these."""
+    ids, seen, pending = set(map(id, own)), set(), [value.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            if hasattr(node, "variable") and id(node.variable) not in ids:
+                return True
+            pending += [each for each, _ in node.next_functions]
+    return False
+
+
+class TorchPrimitives(ArrayAPIPrimitives):
+    """torch's own functions stand in where array-api-compat's wrappers would cost microseconds."""
+
+    differentiates = True
+    checks_matrices = True
+
+    def dtype(self, x: Tensor) -> DType:
+        return to_numpy_dtype(x.dtype)
+
+    def shape(self, x: Tensor) -> Shape:
+        return tuple(x.shape)
+
+    def native_dtype(self, dtype: DType) -> torch.dtype:
+        return to_torch_dtype(dtype)
+
+    def numpy_dtype(self, native: Any) -> DType | None:
+        return to_numpy_dtype(native) if isinstance(native, torch.dtype) else None
+
+    def native_device(self, device: str | None) -> torch.device | None:
+        return None if device is None else torch_device(device)
+
+    def device(self, x: Tensor) -> str:
+        return device_name(x.device)
+
+    def default_device(self) -> str:
+        return device_name(torch.get_default_device())
+
+    def read(self, x: Tensor) -> Any:
+        try:
+            return x.item()
+        except RuntimeError as error:
+            if x.is_meta or "vmap" in str(error):
+                return None
+            raise
+
+    def constant(self, value: NDArray, device: str | None) -> Tensor:
+        return convert_inputs([value], device or self.default_device(), False)[0]
+
+    def astype(self, x: Tensor, dtype: DType) -> Tensor:
+        return x.to(to_torch_dtype(dtype), copy=True, memory_format=torch.contiguous_format)
+
+    def variable(self, value: Tensor, trainable: bool, name: str | None) -> Tensor:
+        return torch.nn.Parameter(value.detach().clone(), trainable)
+
+    def is_variable(self, x: Any) -> bool:
+        return isinstance(x, torch.nn.Parameter)
+
+    def assign(self, variable: Tensor, value: Tensor) -> None:
+        with torch.no_grad():
+            variable.copy_(value.clone())  # the value may be a view of the variable
+
+    def draw(
+        self, kind: Distribution, shape: Shape, dtype: DType, device: str | None, seed: int | None
+    ) -> Tensor:
+        place = self.native_device(device)
+        sample = torch.randn if kind == "normal" else torch.rand
+        draws = sample(shape, generator=_generator(seed, place), dtype=to_torch_dtype(dtype), device=place)
+        if kind == "truncated_normal":
+            return (torch.erfinv((2 * draws - 1) * math.erf(math.sqrt(2))) * math.sqrt(2)).clamp(-2, 2)
+        return draws
+
+    def draw_gamma(self, alpha: Tensor, seed: int | None) -> Tensor:
+        # torch.distributions.Gamma calls this too, but takes no generator.
+        return torch._standard_gamma(alpha, _generator(seed, alpha.device))
+
+    def relu(self, x: Tensor) -> Tensor:
+        return torch.relu(x)
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        return torch.sigmoid(x)
+
+    def softplus(self, x: Tensor) -> Tensor:
+        return functional.softplus(x, 1, 40)  # the default threshold of 20 is too low for float64
+
+    def softmax(self, x: Tensor, axis: int) -> Tensor:
+        return torch.softmax(x, axis)
+
+    def gammaln(self, x: Tensor) -> Tensor:
+        return torch.lgamma(x)
+
+    def digamma(self, x: Tensor) -> Tensor:
+        return torch.digamma(x)
+
+    def pow(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.pow(a, b)
+
+    def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return torch.where(condition, a, b)
+
+    def sum(self, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+        return torch.sum(x, axes, bool(keepdims), dtype=x.dtype)
+
+    def mean(self, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+        return torch.mean(x, axes, bool(keepdims))
+
+    def max(self, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+        return torch.amax(x, axes, bool(keepdims))
+
+    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
+        return torch.reshape(x, shape)
+
+    def permute_dims(self, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        return torch.permute(x, axes)
+
+    def expand_dims(self, x: Tensor, axis: int) -> Tensor:
+        return torch.unsqueeze(x, axis)
+
+    def matrix_transpose(self, x: Tensor) -> Tensor:
+        return x.mT
+
+    def concat(self, arrays: Sequence[Tensor], axis: int) -> Tensor:
+        return torch.cat(list(arrays), axis)
+
+    def unstack(self, x: Tensor, axis: int) -> Sequence[Tensor]:
+        return torch.unbind(x, axis)
+
+    def take(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+        return torch.index_select(x, axis, indices.to(x.device))
+
+    def conv2d(self, x: Tensor, kernel: Tensor, strides: Pair, pads: Pads) -> Tensor:
+        (top, bottom), (left, right) = pads
+        x = x.permute(0, 3, 1, 2)
+        if (top, left) != (bottom, right):
+            x = functional.pad(x, (0, right - left, 0, bottom - top))
+        weight = kernel.permute(3, 2, 0, 1).contiguous()  # float64 has no gradient for other layouts
+        return functional.conv2d(x, weight, None, strides, (top, left)).permute(0, 2, 3, 1)
+
+    def conv2d_transpose(self, x: Tensor, kernel: Tensor, strides: Pair) -> Tensor:
+        weight = kernel.permute(3, 2, 0, 1).contiguous()
+        return functional.conv_transpose2d(x.permute(0, 3, 1, 2), weight, None, strides).permute(0, 2, 3, 1)
+
+    def pool2d(self, x: Tensor, size: Pair, strides: Pair, mode: str) -> Tensor:
+        pool: Any = functional.max_pool2d if mode == "max" else functional.avg_pool2d
+        return pool(x.permute(0, 3, 1, 2), size, strides).permute(0, 2, 3, 1)
+
+    def sparse_dot(self, matrix: Any, dense: Tensor) -> Tensor:
+        entries, device = matrix.tocoo(), self.device(dense)
+        indices = self.constant(np.stack([entries.row, entries.col]).astype(np.int64), device)
+        values = self.constant(entries.data, device)
+        sparse = torch.sparse_coo_tensor(
+            indices, values, matrix.shape, check_invariants=False, is_coalesced=True
+        )
+        return torch.sparse.mm(sparse, dense)
+
+    def stop_gradient(self, x: Tensor) -> Tensor:
+        return x.detach()
+
+    def value_and_grad(
+        self, fn: Callable[[list[Tensor]], Tensor], arrays: list[Tensor]
+    ) -> tuple[Tensor, list[Any]]:
+        # Not torch.func, which refuses in-place updates of variables and most custom autograd functions.
+        outer = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.enable_grad():
+            leaves = [
+                x.clone() if outer and x.requires_grad else x.detach().clone().requires_grad_()
+                for x in arrays
+            ]
+            value = fn(list(leaves))
+            if not value.requires_grad:
+                return value, [None] * len(leaves)
+            # Keep a graph only if something outside can use it, or a training loop would grow one for ever.
+            nested = outer and _depends_on_others(value, leaves)
+            grads = torch.autograd.grad(value, leaves, create_graph=nested, allow_unused=True)
+        return value if nested else value.detach(), [None if g is None else g.contiguous() for g in grads]
+
+
+def primitives() -> TorchPrimitives:
+    return TorchPrimitives(torch.empty(0))

@@ -1,0 +1,6 @@
+from crossgrad.testing.ops import OpsConformance
+
+
+class TestNumpy(OpsConformance):
+    framework = "numpy"
+    autodiff = False

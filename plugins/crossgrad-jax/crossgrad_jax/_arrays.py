@@ -1,6 +1,7 @@
 """JAX arrays to and from portable arrays, and JAX's devices."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ import numpy as np
 
 from crossgrad import ConversionError, DeviceError
 from crossgrad.plugin import DeviceArray, DType, NDArray, Plugin, Portable, hookimpl, is_differentiable
+
+# Up to this many elements, handing an array to or from `jit` costs more than copying it.
+SMALL = 8192
 
 # Inside it, operations run at once, even while the calling thread is tracing a JAX host.
 outside_traces: Callable[[], Any] = jax.core.eval_context
@@ -62,6 +66,25 @@ class JaxDeviceArray(DeviceArray):
         return self.array.unsafe_buffer_pointer() % plugin.alignment == 0
 
 
+class Slice:
+    """Part of the array `holder[position]`, which may be replaced. It counts as a JAX array for the core."""
+
+    def __init__(self, holder: list[Any], position: int, start: int, shape: tuple[int, ...]) -> None:
+        self.holder, self.position, self.shape = holder, position, shape
+        self.span = slice(start, start + math.prod(shape))
+        self.dtype = holder[position].dtype
+
+
+def whole(array: jax.Array | Slice) -> jax.Array:
+    if not isinstance(array, Slice):
+        return array
+    source = array.holder[array.position]
+    if device_name(source) == "cpu":  # JAX would compile each slice
+        return _host_put()(np.asarray(source)[array.span].reshape(array.shape).copy(), True)
+    with outside_traces():
+        return source[array.span].reshape(array.shape)
+
+
 def is_key(array: Any) -> bool:
     return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
@@ -92,6 +115,7 @@ def _only_cpu() -> bool:
 
 def _export(array: jax.Array) -> Portable:
     if type(array) not in _plain_types:
+        array = whole(array)
         _check_plain(array)
     if _only_cpu() or device_name(array) == "cpu":
         return np.asarray(array)  # waits for the values, and is a read-only view
@@ -172,8 +196,8 @@ def _import(array: Portable, device: str | None, for_model: bool) -> jax.Array:
         array = _narrowed(array, narrow, for_model)
     if isinstance(array, np.ndarray) and device in (None, "cpu"):
         result = _host_put()(array, device is not None)
-        # JAX copies, in the background, what it does not borrow. The source may change once we return.
-        return result if for_model and dtype.itemsize >= 4 and array.size else result.block_until_ready()
+        # JAX copies, in the background, what it does not borrow. A model's call waits for its results.
+        return result if for_model else result.block_until_ready()
     with outside_traces():
         if isinstance(array, JaxDeviceArray):
             source = array.array

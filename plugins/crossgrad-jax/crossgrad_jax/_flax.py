@@ -18,6 +18,7 @@ from ._arrays import outside_traces
 from ._handle import Arrays, JaxHandle, Requests, committed
 from ._linear import outermost, resized, widths_of
 
+_MAX_FORMS = 32
 _MODE_FLAGS = ("deterministic", "use_running_average")
 
 
@@ -110,34 +111,41 @@ class FlaxHandle(JaxHandle):
         self.frozen = frozenset(name for name, array in weights.items() if not is_differentiable(array.dtype))
         self._owners = {name: _owner_of(self._variables[name]) for name in weights}
         self._placement = None
-        try:  # a cheap stand-in, since a graph is hashed in full each time
-            self.form = self._forms.setdefault((graph, *weights, *state, *streams), object())
-        except TypeError:
-            self.form = object()
+        self.form = self._form_of((graph, *weights, *state, *streams))
         tables = [children for node in nodes.values() if (children := _children(node)) is not None]
         self._views = [table.values() if isinstance(table, Mapping) else table for table in tables]
         self._contents = list(chain.from_iterable(self._views))
         self._values = self._raw_values()
+
+    def _form_of(self, description: tuple[Any, ...]) -> object:
+        """Return a stand-in that is quick to hash, and the same when the user sets a flag back."""
+        if len(self._forms) > _MAX_FORMS:
+            self._forms.clear()
+        try:
+            return self._forms.setdefault(description, object())
+        except TypeError:  # an attribute such as a list
+            return object()
 
     def _raw_values(self) -> list[Any]:
         return list(map(nnx.Variable.get_raw_value, self._variables.values()))
 
     def refresh(self) -> None:
         contents = list(chain.from_iterable(self._views))
-        if not (
-            len(contents) == len(self._contents)
-            and all(map(operator.is_, contents, self._contents))
-            and all(map(operator.is_, self._raw_values(), self._values))
-        ):
+        same_parts = len(contents) == len(self._contents) and all(map(operator.is_, contents, self._contents))
+        if not same_parts or not all(map(operator.is_, self._raw_values(), self._values)):
+            form, names = self.form, [*self.weights, *self.state]
             with outside_traces():
                 self._read()
+            if same_parts and names == [*self.weights, *self.state]:
+                self.form = form
 
     def _assign(self, module: Any, variables: Mapping[str, Any], values: Mapping[str, Any]) -> None:
         for name, value in values.items():
             if name in self._bare:
                 nnx.update(module, nnx.from_flat_state([(self._bare[name], value)]))
             else:
-                variables[name].set_raw_value(value)
+                # The check is of the trace level, which is right here, and takes a tenth of a step.
+                variables[name].set_raw_value(value, _unsafe_bypass_check=True)
 
     def write(self, values: Mapping[str, Any]) -> None:
         self.refresh()
@@ -145,6 +153,8 @@ class FlaxHandle(JaxHandle):
             self._assign(self.native, self._variables, values)
         super().write(values)
         self._values = self._raw_values()
+        if not self._bare.keys().isdisjoint(values):
+            self._contents = list(chain.from_iterable(self._views))
 
     def variables(self) -> Variables:
         return Variables(self.weights, self.state, self.frozen, self._owners, self._aliases)

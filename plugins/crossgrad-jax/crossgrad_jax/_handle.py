@@ -87,7 +87,7 @@ class JaxHandle(Handle, abc.ABC):
         self.frozen: frozenset[str] = frozenset()
         self.form: Hashable = None
         self.programs: dict[Hashable, Any] = {}
-        self.idle_device = "cpu" if jax.default_backend() != "gpu" else "gpu:0"
+        self.idle_device = "cpu"  # where a model without arrays computes
         self._placement: Placement | None = None
 
     @abc.abstractmethod
@@ -118,7 +118,7 @@ class JaxHandle(Handle, abc.ABC):
 
     def placement(self) -> Placement:
         if self._placement is None:
-            anchor = next(iter((self.weights or self.state).values()), None)
+            anchor = next(iter((self.weights or self.state or self.streams).values()), None)
             dtypes = dict.fromkeys(each.dtype for each in self.weights.values() if is_float(each.dtype))
             device = self.idle_device if anchor is None else device_name(anchor)
             self._placement = Placement(device, tuple(dtypes))

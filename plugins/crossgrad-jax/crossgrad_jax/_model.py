@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -83,7 +84,8 @@ def _run(handle: JaxHandle, call: tuple[Structure, bool, Wanted | None, Precisio
         if program is None:
             if len(handle.programs) >= _MAX_PROGRAMS:
                 del handle.programs[next(iter(handle.programs))]
-            program = handle.programs[key] = make_forward(handle, *call, jit=True)
+            # By proxy, so that a dropped model frees its weights without waiting for the collector.
+            program = handle.programs[key] = make_forward(weakref.proxy(handle), *call, jit=True)
         try:
             return program(*arguments)
         except Exception as error:

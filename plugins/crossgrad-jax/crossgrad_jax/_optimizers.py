@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from crossgrad import ArgumentTypeError, CheckpointError
 from crossgrad.plugin import AverageRule, NDArray, Rule, Slots, Step, Stepper, hookimpl, type_name
 
-from ._arrays import is_key, outside_traces
+from ._arrays import SMALL, Slice, is_key, outside_traces, whole
 from ._handle import Arrays, JaxHandle, committed, path_name
 
 
@@ -20,34 +21,95 @@ def _widened(array: Any) -> Any:
     return array.astype(np.float32) if array.dtype.itemsize < 4 else array
 
 
-@functools.partial(jax.jit, static_argnums=0)
+def _joined(arrays: list[Any]) -> Any:
+    return arrays[0] if len(arrays) == 1 else jnp.concatenate([array.ravel() for array in arrays])
+
+
+_join = jax.jit(_joined)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _apply(
-    rule: Rule, weights: list[Any], grads: list[Any], slots: list[list[Any]], numbers: Any
+    rule: Rule,
+    groups: tuple[tuple[int, ...], ...],
+    weights: list[Any],
+    grads: list[Any],
+    slots: list[Any],
+    numbers: Any,
 ) -> tuple[list[Any], list[list[Any]]]:
-    new_weights, new_slots = [], []
-    for index, weight in enumerate(weights):
-        wide = _widened(weight)
-        grad: Any = _widened(grads[index]) if grads else None
-        kept = [_widened(slot[index]) for slot in slots]
-        moved, kept = rule.apply(wide, grad, kept, Step(*numbers.astype(wide.dtype)))
-        new_weights.append(moved.astype(weight.dtype))
-        new_slots.append([array.astype(weight.dtype) for array in kept])
+    """Apply the rule to each group of weights as to one array. `slots` has a list for each group."""
+    new_weights, new_slots = list(weights), []
+    for group, kept in zip(groups, slots, strict=True):
+        dtype = weights[group[0]].dtype
+        weight = _widened(_joined([weights[index] for index in group]))
+        grad: Any = _widened(_joined([grads[index] for index in group])) if grads else None
+        weight, kept = rule.apply(
+            weight, grad, list(map(_widened, kept)), Step(*numbers.astype(weight.dtype))
+        )
+        new_slots.append([array.astype(dtype) for array in kept])
+        ends = np.cumsum([weights[index].size for index in group])
+        for index, part in zip(group, jnp.split(weight.ravel(), ends[:-1]), strict=True):
+            new_weights[index] = part.reshape(weights[index].shape).astype(dtype)
     return [] if isinstance(rule, AverageRule) else new_weights, new_slots
+
+
+class _Group:
+    """The state of weights that are updated as one array. If they are several, their slots hold slices."""
+
+    def __init__(self, slots: list[Slots], names: tuple[str, ...]) -> None:
+        self.slots, self.names = slots, names
+        self.joined: list[Any] = []
+        self.slices: list[Slice] = []
+
+    def _held(self) -> list[Any]:
+        return [slots.arrays[name] for name in self.names for slots in self.slots]
+
+    def read(self) -> list[Any]:
+        held = self._held()
+        if len(self.slots) == 1:
+            return list(map(whole, held))
+        if not self.slices or not all(map(operator.is_, held, self.slices)):
+            self._take_over()
+        return self.joined
+
+    def _take_over(self) -> None:
+        """Join what the core or another stepper has put in the slots."""
+        self.joined = []
+        for position, name in enumerate(self.names):
+            arrays = [whole(slots.arrays[name]) for slots in self.slots]
+            self.joined.append(_join(arrays))
+            start = 0
+            for slots, array in zip(self.slots, arrays, strict=True):
+                slots.arrays[name] = Slice(self.joined, position, start, array.shape)
+                start += array.size
+        self.slices = self._held()
+
+    def write(self, arrays: list[Any]) -> None:
+        if len(self.slots) == 1:
+            self.slots[0].arrays.update(zip(self.names, arrays, strict=True))
+        else:
+            self.joined[:] = arrays
 
 
 @hookimpl
 def create_optimizer(handle: JaxHandle, rule: Rule, names: Sequence[str], slots: Sequence[Slots]) -> Stepper:
+    by_kind: dict[str | int, list[int]] = {}
+    for index, name in enumerate(names):
+        weight = handle.weights[name]
+        by_kind.setdefault(weight.dtype.name if weight.size <= SMALL else index, []).append(index)
+    layout = tuple(map(tuple, by_kind.values()))
+    groups = [_Group([slots[index] for index in indices], rule.slot_names) for indices in layout]
     dtype = np.float64 if np.float64 in handle.placement().dtypes else np.float32
 
     def stepper(grads: Sequence[Any], step: Step) -> None:
         weights = [handle.weights[name] for name in names]
-        kept = [[each.arrays[slot] for each in slots] for slot in rule.slot_names]
         with outside_traces():
-            weights, kept = _apply(rule, weights, list(grads), kept, np.array(step, dtype))
-            if weights:
-                handle.write(dict(zip(names, weights, strict=True)))
-        for each, arrays in zip(slots, kept, strict=True):
-            each.arrays.update(zip(rule.slot_names, arrays, strict=True))
+            kept = [group.read() for group in groups]
+            weights, kept = _apply(rule, layout, weights, list(grads), kept, np.array(step, dtype))
+        if weights:
+            handle.write(dict(zip(names, weights, strict=True)))
+        for group, arrays in zip(groups, kept, strict=True):
+            group.write(arrays)
 
     return stepper
 

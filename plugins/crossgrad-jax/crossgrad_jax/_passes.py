@@ -17,8 +17,10 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from crossgrad import NotSupportedError
 from crossgrad.plugin import Precision, Structure, Wanted, convert, flatten, is_differentiable
 
-from ._arrays import is_key
+from ._arrays import SMALL, is_key
 from ._handle import Arrays, JaxHandle
+
+_Origin = tuple[int, int | None]  # which array, and which row if it is a stack
 
 
 def _jit(function: Callable[..., Any], precision: Precision) -> Callable[..., Any]:
@@ -46,7 +48,7 @@ class Trace:
     source_types: list[jax.ShapeDtypeStruct]
     differentiable: list[int]
     linear: Any
-    origins: list[int]
+    origins: list[_Origin]
 
     def __init__(self, compiled: bool, precision: Precision) -> None:
         self.compiled = compiled
@@ -126,16 +128,27 @@ def make_forward(
         trace.source_types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in primals]
         _, linear, (outputs, moved) = jax.linearize(differentiated, *primals, has_aux=True)
         residuals, trace.linear = jax.tree.flatten(linear)
-        # A residual that is a weight or an input is not returned, because `jit` would copy it.
-        arrays = [*weights, *inputs]
-        places = {id(array): index for index, array in enumerate(arrays)}
-        for residual in residuals:
-            if places.setdefault(id(residual), len(arrays)) == len(arrays):
-                arrays.append(residual)
-        trace.origins = [places[id(residual)] for residual in residuals]
-        return trace, outputs, moved, arrays[len(weights) + len(inputs) :]
+        packed, trace.origins = _pack(residuals, [*weights, *inputs], jit)
+        return trace, outputs, moved, packed
 
     return _jit(forward, precision) if jit else forward
+
+
+def _pack(residuals: list[Any], known: list[Any], stack: bool) -> tuple[list[Any], list[_Origin]]:
+    """Return few arrays that hold the residuals, and where each residual is in `known` followed by them.
+
+    Each result of `jit` costs microseconds, so small ones of one shape are stacked. Weights and
+    inputs are left out, because it would copy them.
+    """
+    origins: dict[int, _Origin] = {id(array): (index, None) for index, array in enumerate(known)}
+    groups: dict[Any, list[Any]] = {}
+    for identity, array in {id(each): each for each in residuals if id(each) not in origins}.items():
+        is_small = stack and isinstance(array, jax.Array) and array.size <= SMALL and not is_key(array)
+        groups.setdefault(jax.typeof(array) if is_small else identity, []).append(array)
+    for index, group in enumerate(groups.values(), len(known)):
+        origins |= {id(array): (index, row if len(group) > 1 else None) for row, array in enumerate(group)}
+    packed = [jnp.stack(group) if len(group) > 1 else group[0] for group in groups.values()]
+    return packed, [origins[id(residual)] for residual in residuals]
 
 
 def _like(new: Any, old: Any) -> Any:
@@ -161,14 +174,16 @@ def _conjugate(array: Any) -> Any:
 
 def _transpose(
     treedef: Any,
-    origins: list[int],
+    origins: list[_Origin],
     sources: list[str | int],
     types: list[jax.ShapeDtypeStruct],
     given: tuple[int, ...],
     arrays: list[Any],
     grads: list[Any],
 ) -> tuple[_Reached, list[Any]]:
-    linear = jax.tree.unflatten(treedef, [arrays[origin] for origin in origins])
+    linear = jax.tree.unflatten(
+        treedef, [arrays[index] if row is None else arrays[index][row] for index, row in origins]
+    )
 
     def selected(*tangents: Any) -> list[Any]:
         outputs = linear(*tangents)

@@ -2,9 +2,13 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from crossgrad.testing import Conformance
+from crossgrad.testing import ArrayConformance, Conformance
 
 WIDE = ("float64", "int64", "uint64", "complex128")
+
+
+def tanh(x):  # jnp.tanh itself cannot be pickled
+    return jnp.tanh(x)
 
 
 def dense(params, x):
@@ -47,8 +51,19 @@ class TestFunctionsOnGpu(TestFunctions):
     device = "gpu"
 
 
+class ModuleConformance(TestFunctions):
+    """Modules convert arrays and keep residuals with the very code that functions do."""
+
+    memory_steps = 500
+
+
+for name in dir(ArrayConformance):
+    if name.startswith("test_"):
+        setattr(ModuleConformance, name, None)
+
+
 @pytest.mark.needs("flax")
-class TestFlax(TestFunctions):
+class TestFlax(ModuleConformance):
     lacks = ("freezing", "native_files")
 
     def dense(self, weight, bias):
@@ -56,7 +71,7 @@ class TestFlax(TestFunctions):
 
         linear = nnx.Linear(*weight.shape, rngs=nnx.Rngs(0), kernel_init=lambda *_: jnp.array(weight))
         linear.bias[...] = jnp.array(bias)
-        return nnx.Sequential(linear, jnp.tanh)
+        return nnx.Sequential(linear, tanh)
 
     def dropout(self):
         from flax import nnx
@@ -70,15 +85,15 @@ class TestFlax(TestFunctions):
 
 
 @pytest.mark.needs("equinox")
-class TestEquinox(TestFunctions):
-    lacks = ("freezing", "shared_natives", "batch_norm")
+class TestEquinox(ModuleConformance):
+    lacks = ("freezing", "shared_natives", "batch_norm")  # its batch norm has another rule: see test_equinox
 
     def dense(self, weight, bias):
         import equinox as eqx
 
         linear = eqx.nn.Linear(*weight.shape, key=jax.random.key(0))
         linear = eqx.tree_at(lambda m: (m.weight, m.bias), linear, (jnp.array(weight.T), jnp.array(bias)))
-        return eqx.nn.Sequential([linear, eqx.nn.Lambda(jnp.tanh)])
+        return eqx.nn.Sequential([linear, eqx.nn.Lambda(tanh)])
 
     def dropout(self):
         import equinox as eqx

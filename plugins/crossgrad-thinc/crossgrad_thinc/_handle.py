@@ -33,6 +33,7 @@ class ThincHandle(Handle):
     Attributes:
         nodes: The distinct nodes, in the order of `Model.walk`.
         places: For each weight's name, its node and its name there.
+        shims: The distinct shims, each after the prefix of its names.
         initialized: Whether `initialize` has run. A parameter that it left unset is optional.
     """
 
@@ -54,7 +55,7 @@ class ThincHandle(Handle):
         if outline == self._outline:
             return
         self.nodes = [entry[0] for entry in outline]
-        self._refuse_shims()
+        self._find_shims()
         self.places: dict[str, tuple[Node, str]] = {}
         self._aliases: dict[str, str] = {}
         self._unset = False
@@ -73,14 +74,19 @@ class ThincHandle(Handle):
         }
         self._outline = outline
 
-    def _refuse_shims(self) -> None:
-        for node in self.nodes:
+    def _find_shims(self) -> None:
+        """Accept the shims that show their state, as that of an embedded model does."""
+        first: dict[int, tuple[str, Any]] = {}
+        for prefix, node in walk(self.native):
             for shim in node.shims:
-                raise NotSupportedError(
-                    f"the Thinc layer {node.name!r} holds a {type(shim).__name__}, whose weights "
-                    "Thinc does not show, so they would not be trained or saved. Put the model inside it "
-                    'in a cg.chain, or make the layer with cg.embed(model, "thinc").'
-                )
+                if not (hasattr(shim, "get_state") and hasattr(shim, "set_state")):
+                    raise NotSupportedError(
+                        f"the Thinc layer {node.name!r} holds a {type(shim).__name__}, whose weights "
+                        "Thinc does not show, so they would not be trained or saved. Put the model inside it "
+                        'in a cg.chain, or make the layer with cg.embed(model, "thinc").'
+                    )
+                first.setdefault(id(shim), (prefix, shim))
+        self.shims = list(first.values())
 
     @property
     def built(self) -> bool:
@@ -89,4 +95,7 @@ class ThincHandle(Handle):
     def variables(self) -> Variables:
         self.refresh()
         params = {name: node.get_param(key) for name, (node, key) in self.places.items()}
-        return Variables(params, owners=self._owners, aliases=self._aliases, built=self.built)
+        state = {
+            prefix + key: array for prefix, shim in self.shims for key, array in shim.get_state().items()
+        }
+        return Variables(params, state, owners=self._owners, aliases=self._aliases, built=self.built)

@@ -188,8 +188,12 @@ def get_variables(handle: ThincHandle) -> Variables:
 @hookimpl
 def set_variables(handle: ThincHandle, values: Mapping[str, Any]) -> bool:
     for name, value in values.items():
-        node, key = handle.places[name]
-        node.set_param(key, value)
+        if name in handle.places:
+            node, key = handle.places[name]
+            node.set_param(key, value)
+    for prefix, shim in handle.shims:
+        if state := {key: values[prefix + key] for key in shim.get_state() if prefix + key in values}:
+            shim.set_state(state)
     return True
 
 

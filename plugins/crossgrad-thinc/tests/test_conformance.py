@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from thinc.api import SGD, Dropout, Linear, Model, chain, noop
+from thinc.api import Dropout, Linear, Model, Optimizer, chain, noop
 
 from crossgrad.testing import Conformance
 
@@ -43,7 +43,7 @@ def recurrent_forward(model, inputs, is_train):
         d_out, (d_h2, d_c2) = dY
         d_h2 = d_h2 + d_out * gate
         d_c2 = d_c2 + d_h2 * h
-        model.inc_grad("gate", (d_out * h2 + d_c2 * c).sum(axis=0))
+        model.inc_grad("gate", d_out * h2 + d_c2 * c)
         return d_c2, (d_h2 * c2, d_c2 * gate)
 
     return (h2 * gate, (h2, c2)), backprop
@@ -60,6 +60,14 @@ def own_weight_forward(model, X, is_train):
 def in_place_forward(model, X, is_train):
     X *= 2
     return X * X, lambda dY: dY * X * 4
+
+
+class Momentum(Optimizer):
+    """Thinc's own SGD has no momentum."""
+
+    def __call__(self, key, weights, gradient):
+        self.mom1[key] = 0.9 * self.mom1.get(key, 0) + gradient.ravel()
+        return weights - self.learn_rate * self.mom1[key].reshape(weights.shape), gradient
 
 
 class TestThinc(Conformance):
@@ -98,7 +106,7 @@ class TestThinc(Conformance):
         return Model("in_place", in_place_forward)
 
     def native_optimizer(self, native):
-        return SGD(0.1, grad_clip=0.0)
+        return Momentum(0.1)
 
     def modes(self, model):
         return [(node.grad_names, dict(node.attrs)) for node in model.native.walk()]

@@ -1,0 +1,145 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import crossgrad as cg
+
+pytestmark = pytest.mark.needs("flax")
+X = np.random.default_rng(0).normal(size=(6, 4)).astype(np.float32)
+
+
+@pytest.fixture
+def nnx():
+    from flax import nnx
+
+    return nnx
+
+
+@pytest.fixture
+def make(nnx):
+    class Net(nnx.Module):
+        traces = 0
+
+        def __init__(self, seed=0):
+            rngs = nnx.Rngs(seed)
+            self.stem = nnx.Linear(4, 5, rngs=rngs)
+            self.norm = nnx.BatchNorm(5, momentum=0.5, rngs=rngs)
+            self.drop = nnx.Dropout(0.5, rngs=rngs)
+            self.head = nnx.Linear(5, 2, rngs=rngs)
+            self.calls = jnp.zeros(())
+            self.widths = [4, 5, 2]
+
+        def __call__(self, x):
+            Net.traces += 1
+            self.calls += 1
+            return self.head(self.drop(self.norm(self.stem(x))))
+
+    return Net
+
+
+def step(model, optimizer):
+    Y, backprop = model.begin_update(X)
+    backprop(Y)
+    model.finish_update(optimizer)
+
+
+def test_a_module_trains_in_place_as_it_does_natively(nnx, make):
+    import optax
+
+    module, twin = make(), make()
+    model, optimizer = cg.wrap(module), cg.SGD(0.01, momentum=0.9)
+    for _ in range(3):
+        step(model, optimizer)
+    assert make.traces == 1
+    twin.widths = (4, 5, 2)
+    native = nnx.Optimizer(twin, optax.sgd(0.01, 0.9), wrt=nnx.Param)
+    native_step = nnx.jit(lambda m, o: o.update(m, nnx.grad(lambda m: (m(X) ** 2).sum() / 2)(m)))
+    for _ in range(3):
+        native_step(twin, native)
+    assert model.native is module
+    assert module.drop.rngs.count[...] == module.calls == 3
+    assert_allclose(module.norm.var[...], twin.norm.var[...], 1e-4)
+    twin.eval()
+    assert_allclose(model.predict(X), twin(X), 1e-4, 1e-5)
+    assert not module.drop.deterministic
+    assert list(model.get_params())[:3] == ["stem.kernel", "stem.bias", "norm.scale"]
+    assert list(model.get_state()) == ["norm.mean", "norm.var", "calls"]
+
+
+def test_changes_to_the_module_are_noticed(nnx, make):
+    module = make()
+    model = cg.wrap(module)
+    model.begin_update(X)
+    module.head.kernel[...] = jnp.zeros((5, 2))
+    assert not model.begin_update(X)[0].any()
+    assert make.traces == 1
+    module.norm.eval()
+    mean = model.get_state()["norm.mean"]
+    module.head = nnx.Linear(5, 7, rngs=nnx.Rngs(1))
+    assert model.begin_update(X)[0].shape == (6, 7)
+    assert_array_equal(model.get_state()["norm.mean"], mean)
+
+
+def test_a_tied_weight_is_updated_once_within_and_across_layers(nnx):
+    linear = nnx.Linear(4, 4, use_bias=False, rngs=nnx.Rngs(0))
+    start = linear.kernel[...]
+    model = cg.chain(nnx.Sequential(linear, linear), nnx.Sequential(linear))
+    step(model, cg.SGD(0.01, weight_decay=1.0))
+    grad = jax.grad(lambda w: ((X @ w @ w @ w) ** 2).sum() / 2)(start)
+    assert list(model.get_params()) == ["0.layers.0.kernel"]
+    assert_allclose(linear.kernel[...], start * 0.99 - 0.01 * grad, 1e-4, 1e-6)
+
+
+def test_mixed_precision_keeps_statistics_in_float32(make):
+    model, twin = cg.wrap(make(), mixed_precision=True), cg.wrap(make())
+    found, expected = model.begin_update(X)[0], twin.begin_update(X)[0]
+    assert 0 < abs(found - expected).max() < 0.1
+    assert model.get_state()["norm.var"].dtype == np.float32
+
+
+def test_streams_are_reseeded_and_replayed(make):
+    model = cg.wrap(make())
+    hooks, handle = model._layer.hooks, model._layer.handle
+    before = hooks.get_random_state(handle)
+    first = model.begin_update(X)[0]
+    outputs = [hooks.reseed(handle, seed) and model.begin_update(X)[0] for seed in (1, 2, 1)]
+    assert_array_equal(outputs[0], outputs[2])
+    assert (outputs[0] != outputs[1]).any()
+    hooks.set_random_state(handle, before)
+    assert_array_equal(model.begin_update(X)[0], first)
+
+
+def test_what_a_pass_would_lose_is_refused(nnx):
+    class Lazy(nnx.Module):
+        def __call__(self, x):
+            self.scale = nnx.Param(jnp.ones(4))
+            return x * self.scale
+
+    with pytest.raises(cg.NotSupportedError, match="'scale'"):
+        cg.wrap(Lazy()).predict(X)
+
+
+def test_a_linen_module_is_wrapped_as_its_function():
+    from flax import linen
+
+    module = linen.Dense(2)
+    variables = module.init(jax.random.key(0), X)
+    with pytest.raises(cg.ArgumentTypeError, match=r"module\.apply"):
+        cg.wrap(module)
+    model = cg.wrap(module.apply, framework="jax", params=variables)
+    assert_allclose(model.predict(X), module.apply(variables, X), 1e-5)
+
+
+def test_widths_reach_the_neighbours_and_the_right_layer_is_resized(nnx, make):
+    model = cg.chain(
+        cg.Linear(n_in=3), nnx.Sequential(nnx.Linear(4, 5, rngs=nnx.Rngs(0)), nnx.relu), cg.Linear(2)
+    )
+    shapes = [sorted(weight.shape) for weight in model.initialize().get_params().values() if weight.ndim == 2]
+    assert shapes == [[3, 4], [4, 5], [2, 5]]
+    model = cg.wrap(make())
+    before = model.predict(X)
+    assert_allclose(model.resize_output(3).predict(X)[:, :2], before, 1e-5)
+    with pytest.raises(cg.NotSupportedError, match="BatchNorm"):
+        cg.wrap(nnx.BatchNorm(3, rngs=nnx.Rngs(0))).resize_output(2)

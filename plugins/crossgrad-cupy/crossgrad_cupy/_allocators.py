@@ -20,7 +20,9 @@ def _import_owner(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise PluginError(f"cannot use {name}'s memory pool, since importing {name} failed: {error}") from error
+        raise PluginError(
+            f"cannot use {name}'s memory pool, since importing {name} failed: {error}"
+        ) from error
 
 
 def _no_gpu(name: str) -> DeviceError:

@@ -15,7 +15,9 @@ from ._import import import_cupy_with_gpu
 cupy = import_cupy_with_gpu()
 
 # CuPy has had bfloat16 since version 14, where NumPy is new enough.
-_HAS_BFLOAT16 = int(cupy.__version__.partition(".")[0]) >= 14 and np.lib.NumpyVersion(np.__version__) >= "2.1.2"
+_HAS_BFLOAT16 = (
+    int(cupy.__version__.partition(".")[0]) >= 14 and np.lib.NumpyVersion(np.__version__) >= "2.1.2"
+)
 
 
 def _require_dtype(dtype: DType) -> None:

@@ -123,6 +123,10 @@ def test_two_pools_get_one_warning(allocator, warnings):
         "for _ in range(3): assert isinstance(model.predict(cupy.ones((4, 3))), cupy.ndarray)"
     )
     done = subprocess.run(
-        [sys.executable, "-W", "always", "-c", source], capture_output=True, text=True, timeout=300, check=True
+        [sys.executable, "-W", "always", "-c", source],
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=True,
     )
     assert done.stderr.count("CuPy and torch each keep a pool") == warnings

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-import numpy as np
-
 from crossgrad import NotSupportedError
 from crossgrad.plugin import FunctionParams, Handle, Placement, Variables, is_float, to_numpy
 
@@ -42,8 +40,8 @@ def _is_state(name: str, parameter: Any) -> bool:
 
 
 def track(array: Any) -> Any:
-    """Make an array a variable of MXNet's tape, without the gradient buffer that `attach_grad` fills."""
-    mx.autograd.mark_variables([array], [allocate((1,), np.dtype(np.float32), lazily=True)])
+    """Make an array a variable of MXNet's tape, with a gradient buffer that takes no memory until used."""
+    mx.autograd.mark_variables([array], [allocate(array.shape, dtype_of(array), lazily=True)])
     return array
 
 
@@ -102,6 +100,10 @@ class Parts:
         self.arrays = {**weights, **state}
         self.trainable = {name: each for name, each in weights.items() if name not in self.variables.frozen}
         self.degenerate = any(is_degenerate(array.shape) for array in self.arrays.values())
+        self.has_filters = any(array.ndim > 2 for array in weights.values())
+        self.operators: dict[
+            Any, tuple[Any, set[str]]
+        ] = {}  # for each hybridized block: its graph, and those in it
 
         contexts = [array.ctx for array in self.arrays.values()]
         contexts += [each.list_ctx()[0] for each in self.lazy if each._deferred_init]

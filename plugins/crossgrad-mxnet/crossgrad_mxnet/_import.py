@@ -50,7 +50,7 @@ def _import() -> None:
         )
     if not np.__version__.startswith("1."):
         raise PluginError(
-            f"MXNet cannot run on NumPy {np.__version__}. Install an older one (`pip install \"numpy<2\"`), "
+            f'MXNet cannot run on NumPy {np.__version__}. Install an older one (`pip install "numpy<2"`), '
             "or run MXNet in an environment of its own with crossgrad-isolate."
         )
     # OpenMP keeps a count for each thread, so the library's initializer lowers only this one's.

@@ -56,7 +56,9 @@ def to_device(handle: MXNetHandle, device: str) -> bool:
     if given := handle.function_params:
         with paused():
             moved = {name: array.copyto(context) for name, array in given.arrays.items()}
-        given.arrays = {name: array if name in given.frozen else track(array) for name, array in moved.items()}
+        given.arrays = {
+            name: array if name in given.frozen else track(array) for name, array in moved.items()
+        }
     handle.idle_device = device
     handle.forget_parts()
     wait(handle.parts().arrays.values())

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from crossgrad import ArgumentError
+from crossgrad import ArgumentError, CheckpointError
 from crossgrad.plugin import (
     AdamRule,
     NDArray,
@@ -26,6 +26,7 @@ from ._arrays import classic, is_degenerate, mx, paused, wait
 from ._handle import MXNetHandle
 
 _MAX_ARRAYS = 45  # the kernels have room for 50 and 60
+_LARGE = 2**15  # from this size on, a call for each weight pays, since its kernel is faster
 
 
 def _single(number: float) -> float:
@@ -48,11 +49,18 @@ def _adam(rule: AdamRule, weights: list[Any], grads: list[Any], kept: list[list[
     bias1, bias2 = (1 - float(np.float32(beta)) ** step.updates for beta in (rule.beta1, rule.beta2))
     # It corrects no bias, so the correction goes into the learning rate and, as in torch, into epsilon.
     root, count = math.sqrt(bias2), len(weights)
-    mx.nd.contrib.multi_adamw_update(
-        weights, grads, *kept, step.grad_scale,
-        lrs=(_single(step.lr * root / bias1),) * count, wds=(_single(1 - step.shrink),) * count,
-        etas=(1,) * count, beta1=rule.beta1, beta2=rule.beta2, epsilon=_single(rule.eps * root), out=weights,
-    )  # fmt: skip
+    lr = _single(step.lr * root / bias1)
+    settings = {"beta1": rule.beta1, "beta2": rule.beta2, "epsilon": _single(rule.eps * root)}
+    if weights[0].size < _LARGE:
+        mx.nd.contrib.multi_adamw_update(
+            weights, grads, *kept, step.grad_scale,
+            lrs=(lr,) * count, wds=(_single(1 - step.shrink),) * count, etas=(1,) * count, out=weights, **settings,
+        )  # fmt: skip
+        return
+    for weight, *rest in zip(weights, grads, *kept, strict=True):
+        if step.shrink != 1.0:
+            weight *= step.shrink
+        mx.nd.adam_update(weight, *rest, lr=lr, rescale_grad=_single(step.grad_scale), out=weight, **settings)
 
 
 def _apply(rule: Rule, weights: list[Any], grads: list[Any], kept: list[list[Any]], step: Step) -> None:
@@ -148,6 +156,7 @@ class _NativeOptimizer:
         started = {name: index for name, index in self.indices.items() if index in self.updater.states}
         counts = self._counts()
         settings = {
+            "kind": type(self.optimizer).__name__,
             "optimizer": _numbers(self.optimizer),
             "scheduler": _numbers(self.optimizer.lr_scheduler),
             "counts": {name: counts.get(index, 0) for name, index in started.items()},
@@ -161,6 +170,11 @@ class _NativeOptimizer:
 
     def set_state(self, state: Mapping[str, NDArray]) -> None:
         settings = json.loads(state["settings"].tobytes())
+        if settings["kind"] != (kind := type(self.optimizer).__name__):
+            raise CheckpointError(
+                f"it holds the state of MXNet's {settings['kind']!r}, and this layer's optimizer is {kind!r}. "
+                "Build the same optimizer, or load without `optimizer=`."
+            )
         states = {}
         with paused():
             for name in settings["counts"]:

@@ -17,8 +17,19 @@ import numpy as np
 from crossgrad import CrossgradWarning
 from crossgrad.plugin import Structure, Wanted, convert, flatten, hookimpl, is_float
 
-from ._arrays import as_gradient, classic, context_of, convert_inputs, dtype_of, is_degenerate, mx, paused, wait
+from ._arrays import (
+    as_gradient,
+    classic,
+    context_of,
+    convert_inputs,
+    dtype_of,
+    is_degenerate,
+    mx,
+    paused,
+    wait,
+)
 from ._handle import MXNetHandle, Parts, tape_name, track
+from ._onednn import differentiable_pooling, grad_through_buffers, needs_buffers
 
 
 @dataclass(eq=False)
@@ -90,7 +101,9 @@ def _run_empty_batch(
 
     def run(rows: int) -> tuple[list[Any], Structure]:
         padded = [
-            each if each.size else convert_inputs([np.zeros((rows, *each.shape[1:]), each.dtype)], device, True)[0]
+            each
+            if each.size
+            else convert_inputs([np.zeros((rows, *each.shape[1:]), each.dtype)], device, True)[0]
             for each in inputs
         ]
         return forward(handle, padded, structure, False, None)[:2]
@@ -126,9 +139,11 @@ def forward(
         for array, flag in zip(inputs, flags, strict=True)
     ]
     scope = mx.autograd.record if wanted or has_statistics else mx.autograd.pause
-    with scope(train), _shapes(degenerate), context_of(parts.placement.device):
-        outputs, output_structure = flatten(_call(handle, *structure.unflatten(inputs)))
-    outputs = [each if isinstance(each, mx.nd.NDArray) else convert(each, "mxnet") for each in outputs]
+    outputs: list[Any] = []
+    pooling = differentiable_pooling(parts, outputs) if wanted and not train else contextlib.nullcontext()
+    with scope(train), _shapes(degenerate), context_of(parts.placement.device), pooling:
+        arrays, output_structure = flatten(_call(handle, *structure.unflatten(inputs)))
+        outputs += [each if isinstance(each, mx.nd.NDArray) else convert(each, "mxnet") for each in arrays]
     wait(outputs)
     if not parts.variables.built or (parts.lazy and not parts.is_current()):
         handle.unused = {each for each in parts.lazy if each._data is None}
@@ -181,7 +196,9 @@ def backward(handle: MXNetHandle, residuals: Residuals, grads: list[Any]) -> tup
     if not residuals.settled:
         if residuals.train:
             handle.unsettled = None
-        return _differentiate(handle, residuals, grads, residuals.train and bool(residuals.parts.variables.state))
+        return _differentiate(
+            handle, residuals, grads, residuals.train and bool(residuals.parts.variables.state)
+        )
     settle(handle)
     with paused():
         before = [(array, array.copy()) for array in classic(residuals.parts.variables.state.values())]
@@ -226,9 +243,13 @@ def _differentiate(
         return [None] * len(inputs), {}
 
     with mx.autograd.pause(train), _shapes(residuals.degenerate):
-        # `grad`, unlike `backward`, leaves the parameters' own buffers alone. Releasing the graph would
-        # also clear the nodes of frozen weights and statistics, which other waiting passes share.
-        found = mx.autograd.grad(heads, list(variables.values()), head_grads, True, False, train)
+        if needs_buffers(parts, heads):
+            variables = {name: array for name, array in every.items() if name in reached}
+            found = grad_through_buffers(heads, list(variables.values()), head_grads, train)
+        else:
+            # `grad`, unlike `backward`, leaves the parameters' own buffers alone. Releasing the graph would
+            # also clear the nodes of frozen weights and statistics, which other waiting passes share.
+            found = mx.autograd.grad(heads, list(variables.values()), head_grads, True, False, train)
         found = [each if type(each) is mx.nd.NDArray else each.tostype("default") for each in found]
     wait([*found, *parts.variables.state.values()])
     if residuals.degenerate:

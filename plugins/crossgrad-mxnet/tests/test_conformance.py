@@ -98,6 +98,5 @@ class TestHybridized(TestMXNet):
 
 
 @pytest.mark.gpu
-
 class TestMXNetOnGpu(TestMXNet):
     device = "gpu"

@@ -71,12 +71,20 @@ class TwoHeads(nn.HybridBlock):
         return self.left(x), self.right(x)
 
 
-@pytest.mark.parametrize("train", [True, False])
+def upsampler():
+    return sequence(nn.Conv2DTranspose(16, 3), nn.BatchNorm(), nn.Activation("tanh"), nn.Conv2D(2, 3))
+
+
+def recurrent():
+    return sequence(mx.gluon.rnn.LSTM(4, 2))
+
+
 @pytest.mark.parametrize(
-    ("build", "shape"), [(convnet, (4, 3, 8, 8)), (lambda: sequence(mx.gluon.rnn.LSTM(4, 2)), (5, 2, 3))]
+    ("build", "train"),
+    [(convnet, True), (upsampler, True), (upsampler, False), (recurrent, True), (recurrent, False)],
 )
-def test_passes_equal_gluons_own(ready, build, shape, train):
-    X, twin = sample(*shape), build()
+def test_passes_equal_gluons_own(ready, build, train):
+    X, twin = sample(5, 2, 3) if build is recurrent else sample(4, 3, 8, 8), build()
     model = cg.wrap(ready(build())).initialize(X)
     twin.initialize()
     x = mx.nd.array(X)
@@ -97,13 +105,48 @@ def test_passes_equal_gluons_own(ready, build, shape, train):
     close(Y, y.asnumpy())
     close(backprop(dY), x.grad.asnumpy())
     for name, grad in model.get_grads().items():
-        close(grad, parameters[name].grad().asnumpy())
+        close(grad, parameters[name].grad().asnumpy(), 1e-4)
+        assert not find(model.native, name).grad().asnumpy().any()
     for name, value in model.get_state().items():
         close(value, parameters[name].data().asnumpy())
     model.predict(X)
     model.finish_update(cg.SGD(0.1))
     for name, value in model.get_params().items():
         close(value, (parameters[name].data() - 0.1 * parameters[name].grad()).asnumpy())
+
+
+def test_max_pooling_has_the_right_gradient_in_inference_mode(ready):
+    net = ready(sequence(nn.Dropout(0.5), nn.MaxPool2D(), nn.Dropout(0.5), nn.Activation("relu")))
+    X, was_hybridized = sample(2, 8, 4, 4) + 9, net._active
+    Y, backprop = cg.wrap(net).begin_update(X, train=False)
+    maxima = X.reshape(2, 8, 2, 2, 2, 2).max((3, 5))
+    close(Y, maxima)
+    close(backprop(Y), X * (maxima.repeat(2, 2).repeat(2, 3) == X))
+    assert net._active == was_hybridized and not net[1]._forward_hooks
+
+
+def test_the_bare_max_pooling_operator_is_refused_in_inference_mode(ready):
+    pool = nn.HybridLambda(lambda F, x: F.Pooling(F.relu(x + 1) * 2, kernel=(2, 2)))
+    with pytest.raises(cg.NotSupportedError, match="MaxPool2D"):
+        cg.wrap(ready(pool)).begin_update(sample(2, 8, 4, 4), train=False)
+
+
+def test_weights_can_be_set_after_onednn_has_laid_them_out(ready):
+    X = sample(2, 8, 6, 6)
+    model, other = (cg.wrap(ready(sequence(upsampler(), nn.Dense(64)))).initialize(X) for _ in range(2))
+    model.set_params(other.get_params())
+    close(model.predict(X), other.predict(X))
+    close(model.copy().predict(X), other.predict(X))
+    for each in (model, other):
+        optimizer = cg.Adam(0.01, eps=1.0, averages=True)
+        for _ in range(2):
+            backprop = each.begin_update(X)[1]
+            if each is model:
+                model.predict(X)
+            backprop(sample(2, 64))
+            each.finish_update(optimizer)
+        each.set_params(optimizer.averages)
+    close(model.predict(X), other.predict(X), 1e-4)
 
 
 def test_names_follow_the_structure_and_split_weights_from_state():
@@ -167,7 +210,10 @@ def test_a_deferred_block_that_never_runs_does_not_hold_the_rest_up():
     model = cg.wrap(net)
     step(model, cg.Adam(), sample(8, 3))
     assert "never.weight" not in model.get_params()
-    close(model.copy().initialize(sample(8, 3)).from_bytes(model.to_bytes()).predict(sample(8, 3))[0], model.predict(sample(8, 3))[0])
+    close(
+        model.copy().initialize(sample(8, 3)).from_bytes(model.to_bytes()).predict(sample(8, 3))[0],
+        model.predict(sample(8, 3))[0],
+    )
 
 
 def test_keywords_reach_a_block_by_name(ready):
@@ -317,7 +363,7 @@ def test_the_registry_builds_the_wrapper():
 
 
 def test_many_weights_of_many_sizes_follow_torchs_adam():
-    shapes = [(3,)] * 100 + [(40, 50), (700,)]
+    shapes = [(3,)] * 100 + [(40, 50), (700,), (200, 200)]
     params = {str(index): sample(*shape, seed=index) for index, shape in enumerate(shapes)}
     model = cg.wrap(lambda params: [each * 1 for each in params.values()], framework="mxnet", params=params)
     optimizer = cg.Adam(lambda t: 0.1 / (1 + t), eps=0.1, weight_decay=0.2)

@@ -9,7 +9,11 @@ import pytest
 
 def run(source):
     done = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(source)], capture_output=True, text=True, timeout=120, check=False
+        [sys.executable, "-c", textwrap.dedent(source)],
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=False,
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -18,7 +22,7 @@ def run(source):
 def test_importing_leaves_numpy_and_the_warning_filters_alone():
     run("""
         import sys, warnings
-        import numpy as np, numpy.testing
+        import numpy as np, numpy._core, numpy.testing, numpy.typing
         import crossgrad_mxnet
 
         assert "mxnet" not in sys.modules
@@ -70,3 +74,55 @@ def test_a_model_trains_inside_a_custom_backward_and_python_exits_with_work_pend
         pending = [mx.nd.dot(held, held) for _ in range(20)], inner.begin_update(ones)
     """)
     assert output == "[[6.0, 6.0]] [[-2.0, -2.0], [-2.0, -2.0]]\n"
+
+
+def test_threads_train_deep_blocks_of_their_own():
+    run("""
+        from concurrent.futures import ThreadPoolExecutor
+        import numpy as np
+        import crossgrad as cg, crossgrad_mxnet
+
+        nn = crossgrad_mxnet.import_mxnet().gluon.nn
+        X = np.random.default_rng(0).normal(size=(4, 3, 8, 8))
+        net = nn.HybridSequential()
+        net.add(nn.Conv2D(8, 3), nn.BatchNorm(), nn.MaxPool2D(), nn.Dense(5), nn.LayerNorm())
+        first = cg.wrap(net).initialize(X)
+
+        def train(index):
+            model, optimizer = first.copy(), cg.SGD(0.01, momentum=0.9, max_grad_norm=1.0)
+            model.native.hybridize(index % 2 == 1)
+            for _ in range(20):
+                Y, backprop = model.begin_update(X)
+                backprop(Y - 1)
+                model.finish_update(optimizer)
+                first.predict(X)
+            return model.predict(X)
+
+        expected = train(0)
+        with ThreadPoolExecutor(8) as pool:
+            for Y in pool.map(train, range(8)):
+                np.testing.assert_allclose(Y, expected, atol=1e-4)
+    """)
+
+
+def test_a_block_with_an_embedded_layer_inside_trains():
+    run("""
+        import numpy as np
+        import crossgrad as cg, crossgrad_mxnet
+
+        nn = crossgrad_mxnet.import_mxnet().gluon.nn
+        X = np.random.default_rng(0).normal(size=(8, 3))
+        norm, guest = cg.wrap(nn.BatchNorm()), cg.chain(cg.Linear(4), nn.Dense(2))
+        flat = cg.chain(norm, guest).initialize(X).copy()
+        net = nn.Sequential()
+        net.add(norm.native, cg.embed(guest, "mxnet"))
+        nested = cg.wrap(net)
+        for model in (flat, nested):
+            for read_early in (False, True):
+                Y, backprop = model.begin_update(X)
+                if read_early:
+                    model.get_state()
+                backprop(Y)
+                model.finish_update(cg.SGD(0.1))
+        np.testing.assert_allclose(nested.predict(X), flat.predict(X), atol=1e-5)
+    """)

@@ -1,0 +1,107 @@
+"""Ways round two faults in the oneDNN operators that MXNet 1.9.1 uses on the CPU.
+
+Max pooling records where each maximum was only in training mode, so its gradient in inference mode
+is garbage. Transposed convolution crashes the process under `autograd.grad`.
+"""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from crossgrad import NotSupportedError
+
+from ._arrays import classic, mx, paused
+from ._handle import Parts, walk
+
+_IN_USE = mx.runtime.Features().is_enabled("MKLDNN")
+
+
+def _operators(symbol: Any) -> list[str]:
+    """Return a graph's operators, with max pooling as `"max"`."""
+    nodes = json.loads(symbol.tojson())["nodes"]
+    return [n.get("attrs", {}).get("pool_type", "max") if n["op"] == "Pooling" else n["op"] for n in nodes]
+
+
+def _taped(outputs: Sequence[Any]) -> list[str]:
+    symbols = []
+    for output in outputs:
+        with contextlib.suppress(mx.MXNetError):  # it is not on the tape
+            symbols.append(mx.autograd.get_symbol(output))
+    return _operators(mx.sym.Group(symbols)) if symbols else []
+
+
+def _is_compiled_in(parts: Parts, operator: str) -> bool:
+    """Return whether a hybridized block has the operator. The tape shows such a block as one node."""
+    for _, block in parts.blocks:
+        if getattr(block, "_active", False) and (graph := block._cached_graph):
+            if parts.operators.get(block, (None,))[0] is not graph:
+                parts.operators[block] = graph, set(_operators(graph[1]))
+            if operator in parts.operators[block][1]:
+                return True
+    return False
+
+
+def _is_max_pool(block: Any) -> bool:
+    return isinstance(block, mx.gluon.nn.conv_layers._Pooling) and block._kwargs["pool_type"] == "max"
+
+
+@contextlib.contextmanager
+def differentiable_pooling(parts: Parts, outputs: list[Any]) -> Iterator[None]:
+    """Run max pooling blocks in training mode within an inference pass, which fills `outputs`."""
+    if not _IN_USE or parts.placement.device != "cpu":
+        yield
+        return
+    pools = {block for _, block in parts.blocks if _is_max_pool(block)}
+    modes = []
+
+    def enter(*_: object) -> None:
+        modes.append(mx.autograd.set_training(True))
+
+    def leave(*_: object) -> None:
+        mx.autograd.set_training(modes[-1])
+
+    with contextlib.ExitStack() as undo:
+        for _, block in parts.blocks if pools else ():
+            # A compiled graph has one mode throughout, so it sits this pass out.
+            if getattr(block, "_active", False) and any(each in pools for _, each in walk(block)):
+                block._active = False
+                undo.callback(setattr, block, "_active", True)
+        for pool in pools:
+            undo.callback(pool.register_forward_pre_hook(enter).detach)
+            undo.callback(pool.register_forward_hook(leave).detach)
+        yield
+        if _taped(outputs).count("max") > len(modes) or _is_compiled_in(parts, "max"):
+            raise NotSupportedError(
+                "MXNet gives wrong gradients for the max pooling operator in inference mode. Use a block "
+                "such as gluon.nn.MaxPool2D, for which crossgrad corrects that, or pass train=True."
+            )
+
+
+def needs_buffers(parts: Parts, heads: Sequence[Any]) -> bool:
+    """Return whether the backward pass would crash without gradient buffers that are already allocated."""
+    return (
+        _IN_USE
+        and parts.has_filters
+        and parts.placement.device == "cpu"
+        and (_is_compiled_in(parts, "Deconvolution") or "Deconvolution" in _taped(heads))
+    )
+
+
+def grad_through_buffers(
+    heads: list[Any], variables: list[Any], head_grads: list[Any], train: bool
+) -> list[Any]:
+    """Do what `autograd.grad` does with `autograd.backward`, and put the variables' buffers back after."""
+    buffers = [variable.grad for variable in classic(variables)]
+    with paused():
+        before = [buffer.copy() for buffer in buffers]
+        for buffer in buffers:
+            mx.nd.zeros_like(buffer, out=buffer)
+    try:
+        mx.autograd.backward(heads, head_grads, True, train)
+        with paused():
+            return [buffer.copy() for buffer in buffers]
+    finally:
+        with paused():
+            for old, buffer in zip(before, buffers, strict=True):
+                old.copyto(buffer)

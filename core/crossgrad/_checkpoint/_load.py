@@ -152,14 +152,15 @@ def _deserialize(prefix: str, layer: Layer, source: Source, undo: Undo) -> None:
     layer.variables()
     undo.add(assign, layer, undo.keep(layer.hooks.serialize(layer.handle)))
     label, before = f"the `deserialize` function of {layer.label(prefix)}", layer.handle.native
-    mark_changed(layer.weights.values())
+    old_weights = dict(layer.weights)
+    mark_changed(old_weights.values())
+    layer.steppers.clear()
     try:
         native = function(before, data, layer.device)
     except Exception as error:
         raise with_context(error, f"{label} failed") from error
     if native is None:
         raise ArgumentTypeError(f"{label} returned None. It must return the native model.")
-    layer.steppers.clear()
     if native is not before:
         if layer.links and layer.variables().owners is not None:
             raise StateError(f"{label} returned a new model, but a host holds the old one. Load it in place.")
@@ -168,8 +169,9 @@ def _deserialize(prefix: str, layer: Layer, source: Source, undo: Undo) -> None:
         except Exception as error:
             raise with_context(error, f"cannot use what {label} returned") from error
         undo.set(layer, "handle", handle)
-        undo.set(layer, "weights", dict(layer.weights))
+        undo.set(layer, "weights", dict(old_weights))
         undo.set(layer, "_owners", None)
-        undo.set(layer, "native_optimizer", None)
     layer.variables()
+    if native is not before or layer.weights != old_weights:
+        undo.set(layer, "native_optimizer", None)  # it holds the old weights
     mark_changed(layer.weights.values())

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ._arrays import NDArray, is_float
-from ._chain import _run_overridden
+from ._boundary import detached_copy
+from ._chain import run_child
 from ._contract import NativeOptimizer, Variables, Wanted, Widths
 from ._convert import export, export_named
 from ._defaults import numpy_stepper
@@ -34,8 +35,9 @@ class Driver:
     """Offers a model, which may be a chain or have converters, as one layer.
 
     Each method does what the hook of its name does, through the hooks of the model's own plugins.
-    Names are those of `model.get_params()`. Arrays may be any framework's, and results are not copied.
-    The caller keeps the gradients, the step count and the loss scale.
+    Names are those of `model.get_params()`. Arrays may be any framework's. Those given are copied before
+    the model sees them, and results are not. The caller keeps the gradients, the step count and the
+    loss scale.
 
     Attributes:
         model: The model. Resize and copy it through its own methods.
@@ -50,6 +52,10 @@ class Driver:
         self.model = model
         self._layers = model._distinct_layers()
         self.framework = "+".join(dict.fromkeys(layer.framework.name for _, layer in self._layers))
+        parts = [type(part) for part in (model, *(leaf for _, leaf in model._leaves()))]
+        self._overrides = any(
+            kind.predict is not Model.predict or kind.begin_update is not Model.begin_update for kind in parts
+        )
         self.customized = [
             option
             for option in ("optimizer", "serialize", "deserialize")
@@ -83,19 +89,19 @@ class Driver:
 
         That takes and returns what the `backward` hook does. Its lists follow `flatten`'s order.
         """
-        model, kind = self.model, type(self.model)
+        # In these two cases the core would lend the model the caller's arrays.
+        if self._overrides or (wanted is None and not self._layers[0][1].framework.plugin.mutable):
+            X = detached_copy(X)
         if wanted is None:
-            run = Pass(train, False)
-            return (model._run(X, run, "")[0] if kind.predict is Model.predict else model.predict(X)), None
+            return run_child(self.model, X, Pass(train, False), "")[0], None
         run = Pass(train, True, wanted.weights, any(wanted.inputs), scaled=False)
-        overridden = kind.begin_update is not Model.begin_update
-        Y, reverse = _run_overridden(model, X, run, "") if overridden else model._run(X, run, "")
+        Y, reverse = run_child(self.model, X, run, "")
         inputs, outputs = flatten(X)[1], flatten(Y)[1]
 
         def backward(grads: Sequence[Any], loss_scale: float) -> tuple[list[Any], dict[str, Any]]:
             assert reverse is not None
             run.loss_scale = loss_scale
-            dX = reverse(outputs.mirror(grads))
+            dX = reverse(outputs.mirror(detached_copy(grads) if self._overrides else grads))
             input_grads = inputs.match(dX, "dX") if any(wanted.inputs) else [None] * len(wanted.inputs)
             flagged = zip(input_grads, wanted.inputs, strict=True)
             return [grad if flag else None for grad, flag in flagged], self._summed(run.grads)

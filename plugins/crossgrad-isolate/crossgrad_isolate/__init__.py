@@ -12,24 +12,11 @@ if TYPE_CHECKING:
 __all__ = ["Isolated", "RemoteError", "WorkerError", "WorkerTimeoutError", "isolate", "plugin"]
 
 
-def _from_config(
-    factory: str,
-    python: str | None = None,
-    kwargs: dict[str, Any] | None = None,
-    timeout: float | None = None,
-    env: dict[str, str] | None = None,
-    name: str | None = None,
-) -> "Isolated":
-    from ._isolate import isolate
-
-    return isolate(factory, python=python, kwargs=kwargs, timeout=timeout, env=env, name=name)
-
-
 plugin = Plugin(
     module="crossgrad_isolate",
     hooks=("crossgrad_isolate._hooks",),
     model_types=("crossgrad_isolate._remote.Remote",),
-    layers={"Isolated.v1": _from_config},
+    borrows=False,  # what a model is given is copied to the worker
 )
 
 

@@ -22,7 +22,7 @@ from ._memory import Memory
 
 _CANNOT = "cannot cross between processes"
 _PLAIN = frozenset({type(None), bool, int, float, str})
-_COLLECTIONS = {kind.__name__: kind for kind in (tuple, list, set, frozenset)}
+_COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, list, set, frozenset)}
 _FIELDS: dict[type, tuple[str, ...]] = {
     complex: ("real", "imag"),
     range: ("start", "stop", "step"),
@@ -30,6 +30,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
 }
 _RECORDS = {kind.__name__: kind for kind in _FIELDS}
 
+_namedtuple: Any = collections.namedtuple
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _sent_classes: dict[tuple[str, str], type] = {}  # finds those that no module holds, such as local ones
 
@@ -60,7 +61,7 @@ def _dtype_name(dtype: DType) -> str:
 
 
 def _encode(value: Any, memory: Memory) -> Any:
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _PLAIN:
         return value
     if kind is dict:
@@ -69,7 +70,7 @@ def _encode(value: Any, memory: Memory) -> Any:
         return [kind.__name__, _encode_each(range(len(value)), value, memory)]
     if is_array(value):
         try:
-            array = to_numpy(value)
+            array = value if kind is np.ndarray and value.dtype.kind == "f" else to_numpy(value)
         except ConversionError as error:
             raise _Refused(str(error)) from None
         tag = "scalar" if isinstance(value, np.generic) else "array"
@@ -89,12 +90,15 @@ def _encode(value: Any, memory: Memory) -> Any:
         items = {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
         return ["dataclass", _name(kind), *_encode_items(items, memory)]
     raise _Refused(
-        f"it is a {type_name(value)}, and nothing is pickled. Use arrays, numbers, strings, bytes and None, in "
-        "tuples, lists, dicts and dataclasses. The factory can wrap its model with converters for anything else."
+        f"it is a {type_name(value)}, and nothing is pickled. Use arrays, numbers, strings, bytes and None, "
+        "in tuples, lists, dicts and dataclasses. For anything else, have the factory wrap its model with "
+        "converters."
     )
 
 
 def _encode_each(keys: Any, values: Any, memory: Memory) -> list[Any]:
+    if _PLAIN.issuperset(map(type, values)):
+        return list(values)
     encoded: list[Any] = []
     for key, value in zip(keys, values, strict=True):
         try:
@@ -115,24 +119,26 @@ def _name(kind: type) -> tuple[str, str]:
     return name
 
 
-def decode(parsed: Mapping[str, Any], memory: Memory) -> dict[str, Any]:
-    """Undo `encode`, given the parsed JSON. Arrays are private NumPy copies."""
-    return {name: _decode(node, memory) for name, node in parsed.items()}
+def decode(parsed: Mapping[str, Any], memory: Memory, copy: bool = True) -> dict[str, Any]:
+    """Undo `encode`, given the parsed JSON. Without `copy`, arrays are views of the shared memory."""
+    return {name: _decode(node, memory, copy) for name, node in parsed.items()}
 
 
-def _decode(node: Any, memory: Memory) -> Any:
+def _decode(node: Any, memory: Memory, copy: bool) -> Any:
     if type(node) is not list:
         return node
     tag = node[0]
     if tag in ("array", "scalar", "bytes"):
-        array = memory.get(node[1], node[2], numpy_dtype(node[3]))
-        return array if tag == "array" else array[()] if tag == "scalar" else array.tobytes()
-    values = [_decode(child, memory) for child in node[-1]]
+        array = memory.view(node[1], node[2], numpy_dtype(node[3]))
+        if tag == "array":
+            return array.copy() if copy else array
+        return array[()] if tag == "scalar" else array.tobytes()
+    values = [_decode(child, memory, copy) if type(child) is list else child for child in node[-1]]
     if tag in _COLLECTIONS:
         return _COLLECTIONS[tag](values)
     if tag in _RECORDS:
         return _RECORDS[tag](*values)
-    keys = tuple([_decode(key, memory) for key in node[-2]])
+    keys = tuple([_decode(key, memory, copy) for key in node[-2]])
     if tag == "dict":
         return dict(zip(keys, values, strict=True))
     module, qualname = node[1]
@@ -152,10 +158,12 @@ def _loaded_class(module: str, qualname: str) -> type | None:
 
 def _build(tag: str, kind: Any, keys: tuple[Any, ...], values: list[Any]) -> Any:
     """Return a container of that class, or None if this process's class of that name does not fit."""
+    built: Any
+    is_dataclass, is_mapping = dataclasses.is_dataclass(kind), issubclass(kind, Mapping)
     if tag == "dataclass":
-        if not dataclasses.is_dataclass(kind):
+        if not is_dataclass:
             return None
-        built = object.__new__(kind)  # type: ignore[arg-type]  # __init__ has seen these values once already
+        built = object.__new__(kind)  # __init__ has seen these values once already
         for key, value in zip(keys, values, strict=True):
             object.__setattr__(built, key, value)
         return built
@@ -165,10 +173,10 @@ def _build(tag: str, kind: Any, keys: tuple[Any, ...], values: list[Any]) -> Any
         if tag != "mapping":
             built = kind(values) if issubclass(kind, tuple | list) else None
             return built if built is not None and len(built) == len(values) else None
-        if not issubclass(kind, Mapping):
+        if not is_mapping:
             return None
         items = dict(zip(keys, values, strict=True))
-        built = kind(**items) if dataclasses.is_dataclass(kind) else kind(items)  # type: ignore[call-arg]
+        built = kind(**items) if is_dataclass else kind(items)
         return built if tuple(built) == keys else None
     except Exception:  # a class with arguments of its own
         return None
@@ -191,7 +199,7 @@ def _stand_in(tag: str, module: str, qualname: str, fields: tuple[str, ...]) -> 
     if tag == "dataclass":
         kind = dataclasses.make_dataclass(name, fields)
     elif tag == "namedtuple subclass":
-        kind = collections.namedtuple(name, fields, rename=True)  # type: ignore[misc]
+        kind = _namedtuple(name, fields, rename=True)
     else:
         kind = type(
             name, ({"mapping": _Attributes, "tuple subclass": tuple, "list subclass": list}[tag],), {}

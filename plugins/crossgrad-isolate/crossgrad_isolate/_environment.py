@@ -14,7 +14,8 @@ def _install(python: str) -> str:
     source = shlex.quote(str(checkout)) if (checkout / "pyproject.toml").is_file() else "PATH/TO/crossgrad"
     return (
         f"Install crossgrad {crossgrad.__version__} and the plugin for the model's framework there, from a "
-        f"checkout or a git URL: `{shlex.quote(python)} -m pip install {source} {source}/plugins/crossgrad-FRAMEWORK`."
+        f"checkout or a git URL: `{shlex.quote(python)} -m pip install {source} "
+        f"{source}/plugins/crossgrad-FRAMEWORK`."
     )
 
 
@@ -34,8 +35,9 @@ def objection(python: str, survey: dict[str, Any]) -> str | None:
     """Return why a worker with that survey of its environment cannot serve, or None if it can."""
     if survey["python"] < _OLDEST_PYTHON:
         return (
-            f"{python} is Python {'.'.join(map(str, survey['python']))}, and crossgrad needs 3.11 or later. Make "
-            f"the model's environment with a newer one: `python3.11 -m venv old-env`. {_install('old-env/bin/python')}"
+            f"{python} is Python {'.'.join(map(str, survey['python']))}, and crossgrad needs 3.11 or later. "
+            "Make the model's environment with a newer one: `python3.11 -m venv old-env`. "
+            f"{_install('old-env/bin/python')}"
         )
     if survey["problem"]:
         return f"importing crossgrad in {python} raised {survey['problem']}. {_install(python)}"

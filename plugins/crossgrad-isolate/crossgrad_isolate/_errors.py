@@ -27,6 +27,9 @@ class WorkerError(CrossgradError, RuntimeError):
 class WorkerTimeoutError(WorkerError, TimeoutError):
     """A worker passed its timeout, and was killed."""
 
+    def __new__(cls, *args: Any) -> "WorkerTimeoutError":
+        return TimeoutError.__new__(cls)  # RuntimeError's comes first, and cannot lay out an OSError
+
 
 class RemoteError(CrossgradError):
     """An exception in a worker. It also derives from the original's built-in and crossgrad classes.

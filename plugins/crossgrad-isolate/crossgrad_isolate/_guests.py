@@ -1,4 +1,4 @@
-"""In the worker: the models, and what the parent may ask of them. Objects go by keys that the parent chooses."""
+"""In the worker: the models, and what the parent may ask of them. The parent chooses each object's key."""
 
 import functools
 import importlib
@@ -21,7 +21,8 @@ def _find(factory: str) -> Callable[..., Any]:
     except ModuleNotFoundError as error:
         if not f"{module_name}.".startswith(f"{error.name}."):
             raise cg.PluginError(
-                f"{module_name} imports {error.name}, which is not installed for {sys.executable}. Install it there."
+                f"{module_name} imports {error.name}, which is not installed for {sys.executable}. "
+                "Install it there."
             ) from error
         raise cg.PluginError(
             f"there is no module {module_name!r} in {os.getcwd()} or installed for {sys.executable}. "
@@ -82,7 +83,8 @@ class Guests:
         return Y
 
     def backward(self, model: int, key: int, grads: list[Any], loss_scale: float) -> Any:
-        return self.objects.pop(key)(grads, loss_scale)
+        input_grads, weight_grads = self.objects.pop(key)(grads, loss_scale)
+        return [input_grads, weight_grads, self.layout(model)]  # the update will ask for that next
 
     def layout(self, model: int) -> list[Any]:
         params, state, frozen, _, aliases, built = self.objects[model].get_variables()

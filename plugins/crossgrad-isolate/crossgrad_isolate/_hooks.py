@@ -10,6 +10,7 @@ from crossgrad.plugin import (
     Handle,
     NDArray,
     Placement,
+    Portable,
     Rule,
     Side,
     Slots,
@@ -21,6 +22,7 @@ from crossgrad.plugin import (
     Widths,
     flatten,
     hookimpl,
+    on_host,
 )
 
 from ._remote import Fetched, Remote
@@ -37,6 +39,12 @@ class RemoteHandle(Handle):
     def framework(self) -> str:
         """What a checkpoint records, so that it is the same as without isolation."""
         return self.native.framework
+
+
+@hookimpl
+def convert_inputs(arrays: Sequence[Portable], for_model: bool) -> list[NDArray]:
+    # A model's arrays are copied on their way to the worker, and once is enough.
+    return [on_host(array) if for_model else on_host(array).copy() for array in arrays]
 
 
 @hookimpl
@@ -63,9 +71,12 @@ def forward(
 def backward(
     handle: RemoteHandle, residuals: Ref, grads: list[NDArray | None], loss_scale: float
 ) -> tuple[list[Any], dict[str, Any]]:
-    result = handle.native.change("backward", key=residuals.key, grads=grads, loss_scale=float(loss_scale))
+    input_grads, weight_grads, layout = handle.native.change(
+        "backward", key=residuals.key, grads=grads, loss_scale=float(loss_scale)
+    )
     residuals.disown()
-    return result
+    handle.native.learn(layout)
+    return input_grads, weight_grads
 
 
 @hookimpl
@@ -160,7 +171,8 @@ class _RemoteOptimizer:
 def adapt_optimizer(handle: RemoteHandle, optimizer: Any) -> _RemoteOptimizer:
     if optimizer is not handle.native:
         raise ArgumentError(
-            "a native optimizer must live beside its model. Have the factory return cg.wrap(native, optimizer=...)."
+            "a native optimizer must live beside its model. Have the factory return "
+            "cg.wrap(native, optimizer=...)."
         )
     return _RemoteOptimizer(handle.native)
 
@@ -175,7 +187,7 @@ def seed(value: int) -> bool:
 
 
 def next_seed() -> int | None:
-    """Return a new worker's seed. Each gets its own, so that one factory makes different weights each time."""
+    """Return a new worker's seed. Each has its own, so that two calls of a factory differ."""
     return None if _seeds is None else next(_seeds) % 2**32
 
 

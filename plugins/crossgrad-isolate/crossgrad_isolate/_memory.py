@@ -1,5 +1,6 @@
-"""The shared memory through which arrays cross. It has no name, so it ends with the processes that hold it."""
+"""Shared memory for arrays. It has no name, so it ends with the processes that hold it."""
 
+import math
 import mmap
 import os
 import tempfile
@@ -22,7 +23,7 @@ def create() -> int:
 
 
 class Memory:
-    """One process's mapping. The two take turns: each copies a message's arrays out before it answers."""
+    """One process's mapping. The two take turns, so there is no lock."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -43,13 +44,12 @@ class Memory:
         self._used = end + -end % _ALIGNMENT
         return offset
 
-    def get(self, offset: int, shape: Sequence[int], dtype: DType) -> NDArray:
-        """Return a copy of an array that the other process has put."""
-        array = np.empty(shape, dtype)
-        if offset + array.nbytes > len(self._map):
+    def view(self, offset: int, shape: Sequence[int], dtype: DType) -> NDArray:
+        """Return an array that the other process has put. The next message overwrites it."""
+        end = offset + math.prod(shape) * dtype.itemsize
+        if end > len(self._map):
             self._map = mmap.mmap(self.descriptor, 0)
-        array[...] = np.ndarray(shape, dtype, self._map, offset)
-        return array
+        return np.ndarray(shape, dtype, self._map, offset)
 
     def _grow(self, size: int) -> None:
         present = os.fstat(self.descriptor).st_size

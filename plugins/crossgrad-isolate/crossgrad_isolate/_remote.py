@@ -93,13 +93,15 @@ class Remote:
             fetched[key] = arrays
         return fetched[key]
 
+    def learn(self, layout: list[Any]) -> list[Any]:
+        """Keep, and return, the variables' names as the worker has just given them."""
+        if list(self._owners) != layout[0]:
+            self._owners = {name: self._owners.get(name) or _Owner() for name in layout[0]}
+        self._layout = layout
+        return layout
+
     def variables(self) -> Variables:
-        layout = self._layout
-        if layout is None:
-            layout = self._layout = self.read("layout")
-            if list(self._owners) != layout[0]:
-                self._owners = {name: self._owners.get(name) or _Owner() for name in layout[0]}
-        params, state, frozen, aliases, built = layout
+        params, state, frozen, aliases, built = self._layout or self.learn(self.read("layout"))
         return Variables(
             Fetched(params, lambda: self.fetch("values", part="params")),
             Fetched(state, lambda: self.fetch("values", part="state")),
@@ -116,8 +118,8 @@ class Remote:
 
     def __reduce__(self) -> NoReturn:
         raise NotSupportedError(
-            "an isolated model cannot be pickled, since it lives in another process. Save it with to_bytes(), "
-            "then call isolate() again and load that with from_bytes()."
+            "an isolated model cannot be pickled, since it lives in another process. Save it with "
+            "to_bytes(), then call isolate() again and load that with from_bytes()."
         )
 
     def __repr__(self) -> str:

@@ -12,6 +12,8 @@ from ._memory import Memory
 
 # Ctrl-C may cut these short. The others change weights or optimizer state, and run to their end.
 _INTERRUPTIBLE = frozenset({"forward", "backward"})
+# The driver copies these calls' arrays itself, so views of the shared memory will do.
+_COPYING = frozenset({"forward", "backward", "step"})
 
 
 class Server:
@@ -30,7 +32,7 @@ class Server:
             self.guests.notice(**notices)
             result = None
             if method is not None:
-                named = _codec.decode(arguments, self.memory)
+                named = _codec.decode(arguments, self.memory, copy=method not in _COPYING)
                 try:
                     self.interruptible = method in _INTERRUPTIBLE
                     result = getattr(self.guests, method)(**named)

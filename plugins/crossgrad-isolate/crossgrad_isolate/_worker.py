@@ -27,7 +27,7 @@ living: "weakref.WeakSet[Worker]" = weakref.WeakSet()
 
 
 class Process:
-    """A worker's process, pipes and memory. Apart from `Worker`, so that it can be ended when that is dropped."""
+    """A worker's process, pipes and memory. Apart from `Worker`, whose finalizer ends it."""
 
     def __init__(self, python: str, env: Mapping[str, str]) -> None:
         memory = _memory.create()
@@ -274,12 +274,12 @@ class Worker:
             message = f"the worker ({self.python}) {what}{_ending(status)}. {loss}" + (
                 f"Its last output:\n{output.rstrip()}" if output.strip() else "It printed nothing."
             )
-            kind = WorkerTimeoutError if timed_out else WorkerError
+            kind: type[WorkerError] = WorkerTimeoutError if timed_out else WorkerError
             self._error = functools.partial(kind, message, status, output)
         raise self._error()
 
     def close(self) -> None:
-        """End the worker. A call that is waiting for it, in another thread or under a signal handler, fails."""
+        """End the worker. A call that waits for it, in another thread or under a signal handler, fails."""
         self._closed = True
         if self._process.busy and self._finalizer.alive:
             self._process.signal(signal.SIGKILL)

@@ -106,17 +106,19 @@ def text_reader():
     return cg.wrap(cg.Linear(2, n_in=5).native, convert_inputs=count_vowels)
 
 
-class _Doubling(cg.Model):
+class _AddsSquares(cg.Model):
+    """Its backprop reads `X`, which by then must not have been overwritten."""
+
     def predict(self, X):
-        return 2 * super().predict(X)
+        return super().predict(X) + X[:, :3] ** 2
 
     def begin_update(self, X, train=True):
         Y, backprop = super().begin_update(X, train)
-        return 2 * Y, lambda dY: backprop(2 * dY)
+        return Y + X[:, :3] ** 2, lambda dY: backprop(dY) + np.pad(2 * X[:, :3] * dY, [(0, 0), (0, 1)])
 
 
 def subclassed():
-    return _Doubling.wrap(cg.Linear(3, n_in=4).native)
+    return _AddsSquares.wrap(cg.Linear(3, n_in=4).native)
 
 
 def own_format():
@@ -154,3 +156,12 @@ def failing():
 
 def hanging():
     time.sleep(60)
+
+
+class _Swapping(cg.Model):
+    def predict(self, X):
+        return X[::-1]
+
+
+def swap():
+    return _Swapping.wrap(cg.Relu().native)

@@ -79,3 +79,7 @@ def renormalizing():
 
 def reports_wanted():
     return cg.wrap(lambda x: (x * 2, x.requires_grad), framework="torch")
+
+
+def normalized():
+    return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.BatchNorm1d(6))

@@ -357,7 +357,7 @@ def types(session):
 @nox.session
 def lint(session):
     """Run ruff, and check the contracts on imports."""
-    session.install("ruff==0.17.*", "import-linter")
+    session.install("ruff==0.17.*", "import-linter>=2.18")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("lint-imports", env={"PYTHONPATH": source_path()})

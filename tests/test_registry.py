@@ -151,8 +151,9 @@ def test_nesting_is_limited():
         (b'[model]\n@layers = "Relu.v1"', "not valid TOML.*line 2.*need quotes"),
         ("# Größe".encode("latin-1"), "not UTF-8"),
         (b"a = " + b"[" * 5000 + b"]" * 5000, "nested"),
+        (b"", "is empty"),
     ],
-    ids=["unquoted", "latin-1", "deep"],
+    ids=["unquoted", "latin-1", "deep", "empty"],
 )
 def test_a_bad_file_is_named(tmp_path, data, message):
     (tmp_path / "bad.toml").write_bytes(data)

@@ -144,7 +144,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if wide else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        config = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except UnicodeError as error:
         raise ConfigError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
     except RecursionError:
@@ -154,6 +154,9 @@ def _read_toml(path: Path) -> dict[str, Any]:
             f"{path} is not valid TOML: {error}. "
             'Strings, and keys with @ or *, need quotes, as in "@layers" = "chain.v1".'
         ) from error
+    if not config:
+        raise ConfigError(f"{path} is empty, so there is nothing to build.")
+    return config
 
 
 def _too_deep(source: str) -> ConfigError:

@@ -34,7 +34,30 @@ plugins:
               warn_missing_types: false
 
 nav:
+  - Start here: index.md
+  - Guides:
+      - training.md
+      - Embedding:
+          - embedding/index.md
+          - embedding/torch.md
+          - embedding/keras.md
+          - embedding/gluon.md
+          - embedding/jax.md
+          - embedding/thinc.md
+      - checkpoints.md
+      - devices.md
+      - checking.md
+      - ops.md
+      - isolation.md
+      - moving-off-mxnet.md
+      - from-thinc.md
+      - examples.md
+      - plugin-tutorial.md
   - Reference:
-      - Configs and the registry: config.md
-      - Command line: command-line.md
-      - API: api.md
+      - sharp-edges.md
+      - performance.md
+      - checkpoint-format.md
+      - config.md
+      - command-line.md
+      - api.md
+      - architecture.md

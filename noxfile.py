@@ -122,7 +122,7 @@ MATRIX = {
     "isolate": alone("isolate", {}),
     "spacy": Env(
         "spaCy 3.8 and its Thinc, with TensorFlow.",
-        SPACY | pick(MODERN, "tensorflow", "keras") | latest("h5py", "tqdm"),
+        SPACY | pick(MODERN, "tensorflow", "keras") | latest("h5py") | pick(DEMO, "sklearn", "tqdm"),
         ("thinc", "tensorflow"),
         leaves_to=("core", "tensorflow"),
     ),
@@ -294,8 +294,8 @@ def git_plugins(session):
     for name in (name for name in PLUGINS if name not in UNAVAILABLE):
         with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
             python = new_environment(session, "env")
-            # A plugin must bring its framework. Only torch's and TensorFlow's builds are the user's choice.
-            builds = pick(MODERN, name) if name in ("torch", "tensorflow") else {}
+            # A plugin must bring its framework. torch is named only to get its CPU build.
+            builds = pick(MODERN, name) if name == "torch" else {}
             wanted = [*requirements(session, builds), *map(git_requirement, distributions([name]))]
             uv(session, "pip", "install", "-q", "--python", python, *wanted)
             listing = session.run(python, "-m", "crossgrad", "plugins", "--json", external=True, silent=True)
@@ -366,7 +366,7 @@ def lint(session):
 @nox.session
 def docs(session):
     """Build the manual, in site/. A warning fails it."""
-    session.install("mkdocs==1.6.*", "mkdocstrings[python]")
+    session.install("mkdocs==1.6.*", "mkdocstrings[python]", "ruff")
     session.run("mkdocs", *(session.posargs or ["build", "--strict"]))
 
 
@@ -401,5 +401,8 @@ def gpu(session):
     modern = MATRIX["modern"]
     # TensorFlow and JAX would each take most of the memory for themselves.
     session.env.update(TF_FORCE_GPU_ALLOW_GROWTH="true", XLA_PYTHON_CLIENT_PREALLOCATE="false")
-    session.env["UV_TORCH_BACKEND"] = "cu126"
+    # The plugin asks for tensorflow-cpu, which would overwrite the CUDA build.
+    overrides = Path(session.create_tmp(), "overrides.txt")
+    overrides.write_text("tensorflow-cpu; sys_platform == 'never'\n")
+    session.env.update(UV_TORCH_BACKEND="cu126", UV_OVERRIDE=str(overrides))
     run_tests(session, Env("", modern.packages | cuda, (*modern.plugins, "cupy"), ()), "-m", "gpu")

@@ -35,7 +35,7 @@ def draw(path: Path, title: str, losses: Sequence[float], test: Digits, guesses:
 
     figure = Figure(figsize=(11, 4.4), layout="constrained")
     figure.suptitle(title, fontweight="bold")
-    left, right = figure.subfigures(1, 2, width_ratios=[4, 5])
+    left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=[4, 5])[0]
     left.suptitle("Training loss")
     curve = left.subplots()
     curve.semilogy(range(1, len(losses) + 1), losses, marker=".")

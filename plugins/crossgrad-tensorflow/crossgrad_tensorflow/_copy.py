@@ -23,10 +23,15 @@ from . import _random
 from ._arrays import storage_of
 from ._handle import TensorFlowHandle
 
-_LEAVES = type | ModuleType | FunctionType | BuiltinFunctionType | tf.Tensor | tf.Variable | tf.Graph | Model
+_SHARED = ModuleType | tf.distribute.Strategy  # held by seed generators, and by models and optimizers
+_LEAVES = _SHARED | type | FunctionType | BuiltinFunctionType | tf.Tensor | tf.Variable | tf.Graph | Model
 # Functions that close over the original. `__new__` makes the first two again, and Keras the others on use.
 _REMADE = ("build", "quantize")
 _CACHED = ("train_function", "test_function", "predict_function")
+
+
+def _is_tf_function(value: Any) -> bool:
+    return issubclass(type(value), tf.types.experimental.PolymorphicFunction)
 
 
 def _reachable(root: Any, memo: dict[int, Any]) -> list[Any]:
@@ -35,7 +40,9 @@ def _reachable(root: Any, memo: dict[int, Any]) -> list[Any]:
         value = waiting.pop()
         if id(value) not in found and id(value) not in memo:
             found[id(value)] = value
-            if not issubclass(type(value), _LEAVES):
+            if _is_tf_function(value):
+                waiting.append(value.python_function)
+            elif not issubclass(type(value), _LEAVES):
                 waiting += gc.get_referents(value)
     return list(found.values())
 
@@ -44,15 +51,20 @@ def deep_copy(root: Any, memo: dict[int, Any]) -> Any:
     reachable = _reachable(root, memo)
     memo.setdefault(id(memo), []).append(reachable)  # as deepcopy does, so that the ids stay taken
     for value in reachable:
-        if type(value) is ModuleType:  # a seed generator holds its backend
+        if issubclass(type(value), _SHARED):
             memo[id(value)] = value
         elif issubclass(type(value), tf.Variable):
             with tf.device(value.device):
                 deepcopy(value, memo)
     # Empty objects first, which deepcopy then takes as done. Nodes too, or a deep model exhausts the stack.
     originals = [value for value in reachable if issubclass(type(value), KerasSaveable | Node)]
+    functions = list(filter(_is_tf_function, reachable))
+    owners = [getattr(function.python_function, "__self__", None) for function in functions]
+    originals += [owner for owner in owners if isinstance(owner, tf.Module) and id(owner) not in memo]
     for original in originals:
         memo[id(original)] = type(original).__new__(type(original))
+    for function in functions:  # without its traces, which hold the original's variables
+        memo[id(function)] = function._clone(deepcopy(function.python_function, memo))
     # Filling a tracked container would register its entries with a tracker that is half made.
     with tracking.DotNotTrackScope():
         for original in originals:

@@ -1,5 +1,6 @@
 """Running a layer, module or function forward and backward, and reading and setting its variables."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -69,25 +70,34 @@ def get_placement(handle: TensorFlowHandle) -> Placement:
 
 @hookimpl
 def set_variables(handle: TensorFlowHandle, values: Mapping[str, tf.Tensor]) -> bool:
-    variables = handle.variables()
+    parts = handle.parts()
+    params, state = parts.variables.params, parts.variables.state
     with tf.init_scope():
         for name, value in values.items():
-            storage_of(variables.params[name] if name in variables.params else variables.state[name]).assign(
-                value
-            )
+            storage_of(params[name] if name in params else state[name]).assign(value)
+        written = {id(state[name]) for name in values if name in state}
+        for layer in parts.layers.values():
+            # It computes with tensors that it derives from its variables.
+            if isinstance(layer, keras.layers.Normalization) and written & set(map(id, layer.weights)):
+                layer.finalize_state()
     return True
+
+
+def _build(layer: keras.Layer, x: keras.KerasTensor) -> keras.KerasTensor:
+    if not isinstance(layer, keras.Sequential):
+        return layer(x)
+    for child in layer.layers:  # one by one, since a Sequential that is built accepts only that rank
+        x = _build(child, x)
+    return x
 
 
 @hookimpl
 def initialize(handle: TensorFlowHandle, inputs: list[Any] | None, widths: Widths) -> bool:
-    if (
-        inputs is None
-        and widths.n_in
-        and isinstance(handle.native, keras.Layer)
-        and not handle.variables().built
-    ):
-        with tf.device(tf_device(handle.placement().device)):
-            handle.native(keras.KerasTensor((None, widths.n_in), handle.native.input_dtype))
+    native = handle.native
+    if inputs is None and widths.n_in and isinstance(native, keras.Layer) and not handle.variables().built:
+        # A layer that refuses a batch of vectors, such as a convolution, waits for a sample.
+        with tf.device(tf_device(handle.placement().device)), contextlib.suppress(ValueError):
+            _build(native, keras.KerasTensor((None, widths.n_in), native.input_dtype))
     return True
 
 

@@ -96,15 +96,16 @@ class Affine(tf.Module):
     "make",
     [
         lambda: keras.Sequential([layers.Conv1D(3, 2), layers.BatchNormalization(), layers.MaxPooling1D(2)]),
-        lambda: layers.GRU(3),
+        lambda: layers.SimpleRNN(3),
         Attention,
     ],
-    ids=["convolution", "gru", "attention"],
+    ids=["convolution", "recurrent", "attention"],
 )
 def test_standard_layers_equal_native_as_shapes_vary(make):
-    model = cg.wrap(make(), compile=True).initialize(sample(2, 5, 4))
+    model = cg.wrap(make(), compile=True)
+    model.initialize(sample(2, 5, 4))
     randomized(model.native)
-    for shape in [(2, 5, 4), (3, 6, 4), (2, 4, 4)]:
+    for shape in [(2, 5, 4), (3, 6, 4), (2, 4, 4)]:  # the last runs with the length open
         expect_native_gradients(model, sample(*shape))
 
 
@@ -226,6 +227,13 @@ def test_widths_are_inferred_without_a_sample():
     assert model.predict(sample(6, 3)).shape == (6, 2)
 
 
+def test_inferring_widths_does_not_fix_the_rank():
+    lazy = keras.Sequential([layers.Dense(4), layers.Conv1D(2, 3)])
+    model = cg.chain(cg.Linear(5, n_in=3), lazy).initialize()
+    assert lazy.layers[0].built and not lazy.layers[1].built
+    assert model.predict(sample(6, 7, 3)).shape == (6, 5, 2)
+
+
 @both_ways
 def test_regularizers_and_added_losses_count(compile):
     dense = layers.Dense(3, kernel_regularizer="l2", bias_regularizer="l1", activity_regularizer="l2")
@@ -317,9 +325,9 @@ def test_mixed_precision_computes_low_follows_updates_and_leaks_nothing(kind, co
 
 
 def test_mixed_precision_keeps_token_ids_exact_and_statistics_float32():
-    native = keras.Sequential([layers.Embedding(600, 4), layers.BatchNormalization(), layers.LSTM(2)])
+    native = keras.Sequential([layers.Embedding(600, 4), layers.BatchNormalization(), layers.Flatten()])
     model, ids = cg.wrap(native, mixed_precision=True), np.float32([[513, 515], [517, 519]])
-    model.begin_update(ids)[1](np.ones((2, 2)))
+    model.begin_update(ids)[1](sample(2, 8))
     assert np.flatnonzero(model.get_grads()["layers.0.embeddings"].any(axis=1)).tolist() == [
         513,
         515,

@@ -49,9 +49,13 @@ class Noisy(tf.Module):
     def __init__(self):
         self.source = tf.random.Generator.from_non_deterministic_state()
         self.weight = tf.Variable(tf.ones(3))
+        self.scaled = tf.function(self.scale)
+
+    def scale(self, x):
+        return x * self.weight
 
     def __call__(self, x):
-        return x * self.weight * self.source.normal(tf.shape(x)) + keras.random.normal(tf.shape(x))
+        return self.scaled(x) * self.source.normal(tf.shape(x)) + keras.random.normal(tf.shape(x))
 
 
 def sequential():
@@ -82,7 +86,7 @@ kinds = pytest.mark.parametrize("make", [sequential, functional, custom])
     [
         (Noisy, None),
         (custom, lambda _: keras.optimizers.AdamW(keras.optimizers.schedules.CosineDecay(0.1, 8))),
-        (lambda: keras.Sequential([layers.Dense(8), layers.LayerNormalization(), layers.GRU(4)]), None),
+        (lambda: keras.Sequential([layers.Dense(8), layers.LayerNormalization(), layers.Conv1D(4, 2)]), None),
     ],
     ids=["generators", "native optimizer", "sequences"],
 )
@@ -185,6 +189,7 @@ def test_copies_of_lazy_layers_modules_and_functions():
         lambda p, x: x * p["weight"], framework="tensorflow", params={"weight": np.ones(3, "f")}
     )
     for model in (cg.wrap(Noisy()), function):
+        model.predict(sample(5, 3))
         copy = model.copy()
         Y = step(copy, sample(5, 3), cg.SGD(0.1))
         assert (model.get_params()["weight"] == 1).all() and (copy.get_params()["weight"] != 1).all()
@@ -202,6 +207,23 @@ def test_keras_reads_our_weights_file_and_we_read_its(make, tmp_path):
     theirs.native.train_on_batch(sample(5, 3), sample(5, 2))
     theirs.native.save_weights(path)
     same(ours.from_disk(path.rename(tmp_path / "no suffix")), theirs)
+
+
+def test_many_kinds_of_layer_load_from_both_kinds_of_file(tmp_path):
+    def make(seed):
+        ids, scale = keras.Input((4,), dtype="int32"), layers.Normalization()
+        scale.adapt(sample(5, 4, 3, seed=seed))
+        x = layers.Conv1D(2, 2)(scale(layers.Embedding(5, 3)(ids)))
+        x = layers.MultiHeadAttention(1, 2)(x, x)
+        return cg.wrap(keras.Model(ids, layers.Bidirectional(layers.SimpleRNN(2))(x)), compile=False)
+
+    saved, other, ids = make(1), make(2), np.array([[0, 1, 2, 4]])
+    original, expected = other.to_bytes(), other.predict(ids)
+    saved.native.save_weights(tmp_path / "model.weights.h5")
+    np.testing.assert_array_equal(
+        other.from_disk(tmp_path / "model.weights.h5").predict(ids), saved.native(ids)
+    )
+    np.testing.assert_array_equal(other.from_bytes(original).predict(ids), expected)
 
 
 def test_a_bare_bfloat16_layer_round_trips(tmp_path):

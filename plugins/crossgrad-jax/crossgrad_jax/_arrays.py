@@ -86,7 +86,7 @@ def whole(array: jax.Array | Slice) -> jax.Array:
 
 
 def is_key(array: Any) -> bool:
-    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 _plain_types: set[type] = set()
@@ -155,13 +155,13 @@ def _host_put() -> Callable[[NDArray, bool], jax.Array]:
     every step. The call beneath it takes a tenth of that but is private, so it is tried out first.
     """
     try:
-        from jax._src.lib import xla_client
+        from jax._src.lib import xla_client  # type: ignore[attr-defined]
 
         devices = [jax_device("cpu")]
         sharding = jax.sharding.SingleDeviceSharding(devices[0])
         aval = functools.lru_cache(1024)(jax.core.ShapedArray)
         put: Any = xla_client.batched_device_put
-        # From JAX 0.8 on it must be told not to narrow.
+        # Later releases of JAX must be told not to narrow.
         options = {"enable_x64": True} if "enable_x64" in (put.__doc__ or "") else {}
 
         def quick_put(array: NDArray, committed: bool) -> jax.Array:

@@ -128,13 +128,13 @@ class EquinoxHandle(JaxHandle):
         return jax.tree.unflatten(self._state_treedef, [arrays[name] for name in self._state_names])
 
     @property
-    def native(self) -> Any:  # type: ignore[override]
+    def native(self) -> Any:
         if self._module is None:
             self._module = self._module_of(self.weights | self.state | self.streams)
         return self._module
 
     @property
-    def params(self) -> eqx.nn.State | None:  # type: ignore[override]
+    def params(self) -> eqx.nn.State | None:
         return self._state_of(self.state | self.streams)
 
     def write(self, values: Mapping[str, Any]) -> None:
@@ -149,7 +149,7 @@ class EquinoxHandle(JaxHandle):
             module = eqx.nn.inference_mode(module)
 
         def run(inputs: Any, state: Any, key: Any) -> tuple[Any, Any]:
-            filled = self.requests.fill(*inputs, key, train)
+            filled = self.requests.fill(inputs[0], inputs[1], key, train)
             if state is None:
                 return module(*inputs[0], **filled), None
             return module(*inputs[0], **filled, state=state)

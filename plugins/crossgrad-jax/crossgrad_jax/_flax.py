@@ -14,7 +14,7 @@ from flax import nnx
 from crossgrad import NotSupportedError
 from crossgrad.plugin import Compile, Side, Variables, Widths, is_differentiable
 
-from ._arrays import outside_traces
+from ._arrays import is_key, outside_traces
 from ._handle import Arrays, JaxHandle, Requests, committed
 from ._linear import outermost, resized, widths_of
 
@@ -69,28 +69,30 @@ def _as_array(name: str, value: Any) -> jax.Array | None:
 
 class FlaxHandle(JaxHandle):
     def __init__(self, module: nnx.Module, compile: Compile) -> None:
-        super().__init__(compile, Requests(module))  # type: ignore[arg-type]
+        super().__init__(compile, Requests(module))
         self.native, self.params = module, None
         self._forms: dict[Any, object] = {}
         self._read()
 
     def _read(self) -> None:
-        graph, state = nnx.split(self.native)
+        graph, found = nnx.split(self.native)
         nodes = dict(_walk(self.native))
         # Arrays that are plain attributes are state too. They are set by path.
         self._bare: dict[str, tuple[Any, ...]] = {}
-        unseen = {}
-        for path, leaf in nnx.to_flat_state(state):
+        listed = set()
+        for path, leaf in nnx.to_flat_state(found):
             name = ".".join(map(str, path))
-            unseen[name] = leaf
+            listed.add(name)
             if not isinstance(leaf, nnx.Variable):
                 self._bare[name] = path
-        if hidden := unseen.keys() - nodes.keys():
+        if hidden := listed - nodes.keys():
             raise NotSupportedError(
                 f"the variables {sorted(hidden)[:3]} are inside a custom pytree node. "
                 "Keep them in modules, lists or dicts."
             )
-        weights, state, streams = {}, {}, {}
+        weights: Arrays = {}
+        state: Arrays = {}
+        streams: Arrays = {}
         self._variables: dict[str, Any] = {}
         self._aliases: dict[str, str] = {}
         first_names: dict[int, str] = {}
@@ -105,7 +107,7 @@ class FlaxHandle(JaxHandle):
             elif name not in self._bare:
                 continue
             if (array := _as_array(name, _value(node))) is not None:
-                is_stream = is_stream or jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+                is_stream = is_stream or is_key(array)
                 (streams if is_stream else weights if isinstance(node, nnx.Param) else state)[name] = array
         self.weights, self.state, self.streams = weights, state, streams
         self.frozen = frozenset(name for name, array in weights.items() if not is_differentiable(array.dtype))

@@ -39,7 +39,7 @@ class FunctionHandle(JaxHandle):
             found.arrays.clear()  # or the first weights would live as long as the model
 
     @property
-    def params(self) -> Any:  # type: ignore[override]
+    def params(self) -> Any:
         return self.nest(self.weights) if self._nest else None
 
     def nest(self, values: Arrays) -> Any:

@@ -20,6 +20,7 @@ from crossgrad.plugin import Precision, Structure, Wanted, convert, flatten, is_
 from ._arrays import SMALL, is_key
 from ._handle import Arrays, JaxHandle
 
+_type_of: Callable[..., jax.ShapeDtypeStruct] = jax.ShapeDtypeStruct
 _Origin = tuple[int, int | None]  # which array, and which row if it is a stack
 
 
@@ -125,7 +126,7 @@ def make_forward(
             return [outputs[index] for index in trace.differentiable], (outputs, moved)
 
         primals = [values[source] for source in sources]
-        trace.source_types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in primals]
+        trace.source_types = [_type_of(array.shape, array.dtype) for array in primals]
         _, linear, (outputs, moved) = jax.linearize(differentiated, *primals, has_aux=True)
         residuals, trace.linear = jax.tree.flatten(linear)
         packed, trace.origins = _pack(residuals, [*weights, *inputs], jit)

@@ -4,12 +4,10 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from thinc.model import Model
-
 from crossgrad import NotSupportedError
 from crossgrad.plugin import Handle, Variables
 
-Node = Model[Any, Any]
+Node = Any  # a thinc.api.Model, whose own array types do not admit NumPy's
 
 
 class _Owner:
@@ -54,7 +52,7 @@ class ThincHandle(Handle):
         ]
         if outline == self._outline:
             return
-        self.nodes = [entry[0] for entry in outline]
+        self.nodes: list[Node] = [entry[0] for entry in outline]
         self._find_shims()
         self.places: dict[str, tuple[Node, str]] = {}
         self._aliases: dict[str, str] = {}

@@ -11,7 +11,6 @@ import numpy as np
 from thinc.api import Model, Relu
 from thinc.backends import ParamServer
 from thinc.compat import cupy, has_cupy_gpu
-from thinc.util import get_array_module
 
 from crossgrad import ArgumentTypeError, CrossgradWarning, NotSupportedError
 from crossgrad.plugin import (
@@ -164,7 +163,7 @@ def backward(
         return [None] * len(wanted.inputs), {}
     # Thinc wants the whole of dY: zeros for no gradient, and a Ragged's own lengths.
     filled = [
-        dy if dy is not None else get_array_module(y).zeros_like(y) if is_differentiable(y.dtype) else y
+        dy if dy is not None else handle.native.ops.xp.zeros_like(y) if is_differentiable(y.dtype) else y
         for y, dy in zip(residuals.outputs, grads, strict=True)
     ]
     with _empty_gradients(handle.nodes):

@@ -15,7 +15,7 @@ from ._handle import ThincHandle
 class _NativeOptimizer:
     """Steps a Thinc optimizer, and then its schedules, as a Thinc training loop does."""
 
-    def __init__(self, handle: ThincHandle, optimizer: Optimizer) -> None:
+    def __init__(self, handle: ThincHandle, optimizer: Any) -> None:
         self.handle = handle
         self.optimizer = optimizer
         self.steps = 0
@@ -41,7 +41,7 @@ class _NativeOptimizer:
     def _tables(self) -> dict[str, dict[Any, Any]]:
         optimizer = self.optimizer
         tables = {"mom1": optimizer.mom1, "mom2": optimizer.mom2, "nr_update": optimizer.nr_update}
-        return tables if optimizer.averages is None else tables | {"averages": optimizer.averages}  # type: ignore[return-value]
+        return tables if optimizer.averages is None else tables | {"averages": optimizer.averages}
 
     def step(self, grads: Mapping[str, Any]) -> None:
         for name, grad in grads.items():

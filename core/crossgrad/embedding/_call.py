@@ -127,8 +127,8 @@ class Call:
         if self._is_stale():
             if values is None:
                 raise StateError(
-                    f"the weights of the embedded {self.guest.name!r} changed between its forward and backward "
-                    "pass. Take all gradients before the optimizer's step, or run the forward pass again."
+                    f"the weights of the embedded {self.guest.name!r} changed between its forward and "
+                    "backward pass. Take all gradients before the optimizer's step, or run the layer again."
                 )
         elif pending:
             gradients = self._collect(pending[0], pending[1](self.output_structure.mirror(grads)))
@@ -170,7 +170,7 @@ class Call:
             for key, grad in grads.items():
                 if key not in names:
                     raise ShapeError(
-                        f"{layer.label()} has a weight {key!r} that it lacked when it was embedded. Embed it again."
+                        f"{layer.label()} has gained the weight {key!r} since it was embedded. Embed it again."
                     )
                 name = names[key]
                 totals[name] = totals[name] + grad if name in totals else grad

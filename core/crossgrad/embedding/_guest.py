@@ -68,8 +68,8 @@ class Guest:
         if not self.build():
             lazy = next(layer.label(prefix) for prefix, layer in self.layers if not layer.variables().built)
             raise StateError(
-                f"cannot embed {self.name!r} in {self.host}: {lazy} has no weights yet, and the host must list "
-                "them. Build it from a sample first: cg.embed(cg.wrap(native).initialize(X), host), or "
+                f"cannot embed {self.name!r} in {self.host}: {lazy} has no weights yet for the host to "
+                "list. Build it from a sample first: cg.embed(cg.wrap(native).initialize(X), host), or "
                 "model.initialize(X) for a Model."
             )
         return index_variables(self.model._synced())
@@ -141,7 +141,7 @@ class Guest:
         )
 
     def held(self) -> dict[str, Any]:
-        """Return the variables that other layers of this host have for these weights, so as to tie to them."""
+        """Return the variables that other layers of this host have for these weights, to tie to."""
         entries = self._index().params.items()
         pairs = {name: _copies.get((id(e.layer.weights[e.name]), self.host)) for name, e in entries}
         return {name: pair.variable for name, pair in pairs.items() if pair is not None}
@@ -177,8 +177,8 @@ class Guest:
     def sync(self, values: Mapping[str, Any] | None = None) -> None:
         """Bring the host's values into the model: those of its variables, or the given ones."""
         if values is not None:
-            for link in self._links:
-                link.refresh(values)
+            for own in self._links:
+                own.refresh(values)
         for _, layer in self.layers:
             for link in layer.links:
                 if values is None or link not in self._links:
@@ -212,7 +212,7 @@ class Guest:
     def adopt(
         self, arrays: Sequence[Portable], device: str | None, dtypes: Sequence[DType] | None = None
     ) -> list[Any]:
-        """Return private copies of portable arrays in the host's framework. None leaves each on its device."""
+        """Return private copies of portable arrays as the host's. None leaves each on its device."""
         return admit(arrays, self._framework, device, True, dtypes)
 
     def forward(

@@ -97,7 +97,8 @@ class Link:
             theirs = export(self.store.read([pair.variable for pair in pairs]))
         else:
             theirs = export([values[pair.name] for pair in pairs])
-        pulled, doubtful = [], []
+        pulled: list[tuple[Pair, Portable, Any]] = []
+        doubtful: list[tuple[Pair, Portable, Any]] = []
         for pair, value in zip(pairs, theirs, strict=True):
             if value.dtype != pair.dtype or value.shape != pair.shape:
                 raise self._mismatch(pair, value, "the host's copy")

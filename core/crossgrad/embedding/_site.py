@@ -116,8 +116,8 @@ class Site:
         if len(outputs) != len(self.outputs) or not all(fits):
             raise ShapeError(
                 f"{self.guest.name!r} gave outputs of shapes {[y.shape for y in outputs]}, and a dummy batch "
-                f"gave {[spec.shape for spec in self.outputs]}. In a traced graph, shapes and dtypes must not "
-                "depend on the input's values: pad the output, or run eagerly."
+                f"gave {[spec.shape for spec in self.outputs]}. In a traced graph, shapes and dtypes must "
+                "not depend on the input's values: pad the output, or run eagerly."
             )
 
 

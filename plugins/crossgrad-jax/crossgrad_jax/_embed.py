@@ -129,7 +129,8 @@ class Embedded:
             step, operands = new_step(), [primal.value for primal in primals]
             flags = step.differentiate([primal.perturbed for primal in primals])
             token, *results = step.forward(operands)
-            return results, jax.tree_util.Partial(functools.partial(step.backward, flags), token, operands)
+            backward = functools.partial(step.backward, flags)
+            return results, jax.tree_util.Partial(backward, token, operands)  # type: ignore[no-untyped-call]
 
         plain = new_step()
         function = jax.custom_vjp(lambda *operands: plain.forward(operands)[1:])
@@ -216,8 +217,8 @@ def _host_dtype(dtype: DType) -> DType:
     narrow = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
     if narrow != dtype and is_differentiable(dtype):
         raise ConversionError(
-            f"the embedded model gives {dtype}, which JAX would narrow to 32 bits. Cast it in the model, or call "
-            'jax.config.update("jax_enable_x64", True) at the start of the program.'
+            f"the embedded model gives {dtype}, which JAX would narrow to 32 bits. Cast it in the model, "
+            'or call jax.config.update("jax_enable_x64", True) at the start of the program.'
         )
     return narrow
 
@@ -233,7 +234,7 @@ def _callback(
     run: Callable[[Sequence[NDArray]], list[Any]], operands: Sequence[Any], specs: Sequence[Spec], name: str
 ) -> list[jax.Array]:
     """Call a NumPy function on arrays that may be traced."""
-    likes = [jax.ShapeDtypeStruct(spec.shape, _host_dtype(spec.dtype)) for spec in specs]
+    likes = [jax.ShapeDtypeStruct(spec.shape, _host_dtype(spec.dtype)) for spec in specs]  # type: ignore[no-untyped-call]
 
     def in_place(context: Any, buffers: Any, *arrays: Any) -> None:
         _fill(list(map(np.asarray, buffers)), run(list(map(np.asarray, arrays))))
@@ -254,8 +255,8 @@ def _callback(
     @call.defjvp
     def refuse(primals: Any, tangents: Any) -> NoReturn:
         raise NotSupportedError(
-            f"cannot take a second derivative through the embedded {name!r}. Use jax.lax.stop_gradient on its "
-            "arguments, use finite differences, or write this layer in JAX."
+            f"cannot take a second derivative through the embedded {name!r}. Use jax.lax.stop_gradient on "
+            "its arguments, use finite differences, or write this layer in JAX."
         )
 
     return call(*operands)

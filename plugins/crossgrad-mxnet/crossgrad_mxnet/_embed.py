@@ -73,13 +73,15 @@ class _Update:
             watcher.write_through()
 
 
-class _Parameter(mx.gluon.Parameter):  # type: ignore[misc,name-defined]
+class _Parameter(mx.gluon.Parameter):  # type: ignore[misc]
     """A parameter that starts with the guest's value."""
 
-    def __init__(self, name: str, value: Any, trained: bool, watcher: _Watcher, guest_shape: Any) -> None:
-        super().__init__(name, shape=value.shape, dtype=value.dtype, differentiable=trained)
+    def __init__(
+        self, prefix: str, name: str, value: Any, shape: Any, trained: bool, watcher: _Watcher
+    ) -> None:
+        super().__init__(prefix + name, shape=value.shape, dtype=value.dtype, differentiable=trained)
         self.watcher = watcher
-        self.guest_shape = guest_shape
+        self.guest_name, self.guest_shape = name, shape
         with mx.autograd.pause():
             self._load_init(value, value.context)
 
@@ -99,7 +101,7 @@ class _Parameter(mx.gluon.Parameter):  # type: ignore[misc,name-defined]
             self.watcher.guest.sync({self.guest_name: _Store().read([self])[0]})
 
 
-class Embedded(mx.gluon.Block):  # type: ignore[misc,name-defined]
+class Embedded(mx.gluon.Block):  # type: ignore[misc]
     """A crossgrad model whose weights and state are this block's parameters."""
 
     def __init__(self, guest: Guest) -> None:
@@ -113,14 +115,13 @@ class Embedded(mx.gluon.Block):  # type: ignore[misc,name-defined]
             if parameter is None:
                 (array,) = guest.adopt([_with_axis(value)], None)
                 trained = name in params and name not in frozen
-                parameter = _Parameter(self.prefix + name, array, trained, self._watcher, value.shape)
-                parameter.guest_name = name
+                parameter = _Parameter(self.prefix, name, array, value.shape, trained, self._watcher)
             self._reg_params[name] = parameter
             self.params.update({parameter.name: parameter})
         guest.link(self, _Store(), self._reg_params)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__ = state
         self._guest.link(self, _Store(), self._reg_params)
 
     @property

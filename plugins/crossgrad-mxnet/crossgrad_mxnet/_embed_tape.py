@@ -42,11 +42,11 @@ _CALLBACKS = (_Callback * 2)(*(ctypes.cast(function, _Callback) for function in 
 
 
 def record(inputs: Sequence[Any], outputs: Sequence[Any], backward: Backward) -> None:
-    """Put fresh `outputs` on the tape. MXNet calls `backward` on another thread, and drops it with the graph."""
+    """Put fresh `outputs` on the tape. `backward` runs on another thread, and goes with the graph."""
     key = next(_keys)
     contexts = (ctypes.c_void_p * 2)(key, key)
-    _nodes[key] = backward, contexts
     callbacks = mx.base.MXCallbackList(2, _CALLBACKS, contexts)
+    _nodes[key] = backward, callbacks  # MXNet keeps a pointer to it
     handles = mx.base.c_handle_array
     mx.base.check_call(
         mx.base._LIB.MXCustomFunctionRecord(

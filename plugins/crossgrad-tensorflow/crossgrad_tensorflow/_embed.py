@@ -30,8 +30,8 @@ def _is_differentiable(tensor: Any) -> bool:
 
 def _cannot_export(guest: Guest) -> NotSupportedError:
     return NotSupportedError(
-        f"{guest.name!r} is embedded, and runs in Python, so Keras cannot export it or save its architecture. "
-        "Use save_weights, and load_weights into a model that your code has built."
+        f"{guest.name!r} is embedded, and runs in Python, so Keras cannot export it or save its "
+        "architecture. Use save_weights, and load_weights into a model that your code has built."
     )
 
 
@@ -266,7 +266,7 @@ def _callback(function: Callable[..., list[NDArray]], operands: Tensors, likes: 
 
 
 def _attach(results: list[Any], sources: Tensors, backward: Backward) -> list[Any]:
-    """Give finished results a gradient. Computing them inside `custom_gradient` would show it the guest's variables."""
+    """Give finished results a gradient. Inside `custom_gradient`, the guest's variables would be seen."""
     flags = [y is not None and _is_differentiable(y) for y in results]
     if not any(flags):
         return results
@@ -283,8 +283,8 @@ def _attach(results: list[Any], sources: Tensors, backward: Backward) -> list[An
 def _refuse_second_order(name: str, sources: Tensors) -> list[Any]:
     def refuse() -> NoReturn:
         raise NotSupportedError(
-            f"cannot take a second derivative through the embedded {name!r}. Use tf.stop_gradient on the first "
-            "gradient, use finite differences, or write this layer in TensorFlow."
+            f"cannot take a second derivative through the embedded {name!r}. Use tf.stop_gradient on the "
+            "first gradient, use finite differences, or write this layer in TensorFlow."
         )
 
     if tf.executing_eagerly():

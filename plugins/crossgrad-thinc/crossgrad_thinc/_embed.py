@@ -28,7 +28,7 @@ class _Store:
 
     def write(self, variable: str, value: Any) -> None:
         array = self.arrays[variable]
-        array[...] = thinc.api.get_array_module(array).asarray(value)
+        array[...] = thinc.api.get_array_module(array).asarray(value)  # type: ignore[no-untyped-call]
 
 
 class _State(thinc.api.Shim):
@@ -44,21 +44,27 @@ class _State(thinc.api.Shim):
     def to_device(self, device_type: str, device_id: int) -> None:
         self._model.model.to_device("cpu" if device_type == "cpu" else f"gpu:{device_id}")
 
+    def get_state(self) -> dict[str, Any]:
+        return self._model.model.get_state()
+
+    def set_state(self, values: dict[str, Any]) -> None:
+        self._model.model.set_params(values)
+
     def to_bytes(self) -> bytes:
-        state = self._model.model.get_state()
+        state = self.get_state()
         return self.waiting or srsly.msgpack_dumps({name: array.tobytes() for name, array in state.items()})
 
     def from_bytes(self, data: bytes) -> "_State":
         self.waiting = None if self._model.build() else data
         if self.waiting is None:
-            saved, state = srsly.msgpack_loads(data), self._model.model.get_state()
+            saved, state = srsly.msgpack_loads(data), self.get_state()
             if {name: len(raw) for name, raw in saved.items()} != {
                 name: a.nbytes for name, a in state.items()
             }:
                 raise CheckpointError(
-                    f"the saved state, {list(saved)}, does not fit that of {self._model.name!r}, {list(state)}"
+                    f"the saved state {list(saved)} does not fit {self._model.name!r}, which has {list(state)}"
                 )
-            self._model.model.set_params(
+            self.set_state(
                 {name: np.frombuffer(saved[name], a.dtype).reshape(a.shape) for name, a in state.items()}
             )
         return self
@@ -85,12 +91,12 @@ class Embedded(thinc.api.Model):  # type: ignore[type-arg]
     def _attach(self) -> None:
         """List the weights of a guest that now has them. Any that were loaded before replace them."""
         specs = self._guest.specs()[0]
-        loaded = {name: array.reshape(specs[name].shape) if name in specs and not specs[name].shape else array
-                  for name, array in self._store.arrays.items()}  # fmt: skip
-        self.model.set_params(loaded)
+        scalars = {name for name, spec in specs.items() if not spec.shape}
+        loaded = self._store.arrays.items()
+        self.model.set_params({name: a.reshape(()) if name in scalars else a for name, a in loaded})
         self._store.shapes = {name: spec.shape for name, spec in specs.items()}
         for name, array in self.model.get_params().items():
-            self.set_param(name, self.ops.asarray(np.atleast_1d(array)))
+            self.set_param(name, self.ops.xp.asarray(np.atleast_1d(array)))
         for shim in self.shims:
             if isinstance(shim, _State) and shim.waiting:
                 shim.from_bytes(shim.waiting)

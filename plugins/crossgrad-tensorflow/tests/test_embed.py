@@ -1,0 +1,206 @@
+"""Keras as a host, with TensorFlow and built-in guests."""
+
+import gc
+import os
+import subprocess
+import sys
+import weakref
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from numpy.testing import assert_allclose, assert_array_equal
+
+import crossgrad as cg
+
+X = np.sin(np.arange(32, dtype="f")).reshape(8, 4)
+both_modes = pytest.mark.parametrize("run", [lambda f: f, tf.function], ids=["eager", "traced"])
+
+
+def network(seed=0, rate=0.0):
+    dense = keras.layers.Dense(4, "tanh", kernel_initializer=keras.initializers.GlorotUniform(seed))
+    norm = keras.layers.BatchNormalization(momentum=0.5)
+    return keras.Sequential([keras.Input((4,)), dense, norm, keras.layers.Dropout(rate, seed=1)])
+
+
+def hosting(layer):
+    net = keras.Sequential([keras.Input((4,)), layer, keras.layers.Dense(1, kernel_initializer="ones")])
+    net.compile(keras.optimizers.Adam(0.05), "mse")
+    return net
+
+
+def fit(net):
+    net.fit(X, X[:, :1], batch_size=5, epochs=2, shuffle=False, verbose=0)
+    return net
+
+
+def close(actual, expected):
+    for a, b in zip(tf.nest.flatten(actual), tf.nest.flatten(expected), strict=True):
+        assert_allclose(a, b, rtol=1e-3, atol=1e-4)
+
+
+def function(fn, **params):
+    model = cg.wrap(fn, framework="tensorflow", params=params or None, compile=False)
+    return cg.embed(model, "tensorflow")
+
+
+def test_fit_predict_and_weight_files_equal_native(tmp_path):
+    native, twin = network(rate=0.3), network(rate=0.3)
+    net, twin_net = fit(hosting(cg.embed(native, "tensorflow"))), fit(hosting(twin))
+    close(native.get_weights(), twin.get_weights())
+    close(net.predict(X, verbose=0), twin_net(X))
+    net.save_weights(tmp_path / "a.weights.h5")
+    other = network(1)
+    loaded = hosting(cg.embed(other, "tensorflow"))
+    loaded.optimizer.build(loaded.trainable_variables)
+    loaded.load_weights(tmp_path / "a.weights.h5")
+    close(other.trainable_weights, twin.trainable_weights)
+    close(loaded(X), twin_net(X))
+
+
+def test_a_frozen_layer_keeps_its_weights_and_statistics():
+    native = network()
+    native.layers[0].bias.trainable = False
+    layer, before = cg.embed(native, "tensorflow"), native.get_weights()
+    layer.trainable = False
+    net = fit(hosting(layer))
+    assert_array_equal(np.concatenate(layer.model.native.get_weights(), None), np.concatenate(before, None))
+    assert not np.allclose(net.layers[1].kernel, 1)
+    layer.trainable = True
+    assert len(layer.trainable_weights) == 3
+
+
+@both_modes
+def test_several_inputs_and_outputs_with_integers(run):
+    table = np.cos(np.arange(20, dtype="f")).reshape(5, 4)
+
+    def lookup(params, ids, extra, gain):
+        hidden = tf.gather(params["table"], ids) * extra * gain
+        return {"hidden": hidden, "best": tf.argmax(hidden, -1), "aside": hidden * 2}
+
+    def step(call, weight):
+        extra = tf.constant(X)
+        with tf.GradientTape() as tape:
+            tape.watch(extra)
+            output = call(tf.range(8) % 5, extra, gain=3.0)
+            loss = tf.reduce_sum(tf.sin(tf.gather(output["hidden"], [0, 2, 2])))
+        return output, list(map(tf.convert_to_tensor, tape.gradient(loss, [extra, weight])))
+
+    layer, twin = function(lookup, table=table), tf.Variable(table)
+    expected = step(lambda *args, gain: lookup({"table": twin}, *args, gain), twin)
+    close(run(lambda: step(layer, layer.weights[0]))(), expected)
+
+
+def test_batches_of_any_length_are_probed_once():
+    shapes = []
+
+    def pool(x):
+        shapes.append(tuple(x.shape))
+        return x[:, ::2, :3]
+
+    inputs = keras.Input((None, 4))
+    net = keras.Model(inputs, function(pool)(inputs))
+    assert net.output_shape == (None, None, 3)
+    call = tf.function(net, input_signature=[tf.TensorSpec((None, None, 4))])
+    shapes.clear()
+    for length in (1, 4, 7):
+        assert_array_equal(call(X[None, :length]), X[None, :length:2, :3])
+    assert shapes == [(1, 1, 4), (1, 4, 4), (1, 7, 4)]
+
+
+def test_a_shape_that_depends_on_values_is_refused_when_traced():
+    layer = function(lambda x: x[x > 0])
+    assert_array_equal(layer(X), X[X > 0])
+    with pytest.raises(tf.errors.OpError, match="must not depend on the input's values"):
+        tf.function(layer)(X)
+
+
+@both_modes
+def test_a_persistent_tape_and_a_loop_replay_the_masks(run):
+    def step(module):
+        hidden = x = tf.constant(X)
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(x)
+            for _ in tf.range(4):
+                hidden = module(hidden, training=True) + x
+            losses = [tf.reduce_sum(tf.sin(hidden)), tf.reduce_mean(hidden**2)]
+        return [tape.gradient(loss, [x, *module.trainable_weights]) for loss in losses]
+
+    layer, twin = cg.embed(network(rate=0.3), "tensorflow"), network(rate=0.3)
+    close(run(step)(layer), step(twin))
+    close(layer.model.native.get_weights(), twin.get_weights())
+
+
+def test_a_tape_around_a_traced_call():
+    layer, twin = cg.embed(network(), "tensorflow"), network()
+    grads = []
+    for module in (layer, twin):
+        call = tf.function(module)
+        call(X)
+        with tf.GradientTape(persistent=True) as tape:
+            loss = tf.reduce_sum(call(call(tf.constant(X))) ** 2)
+        grads.append(tape.gradient(loss, module.trainable_weights))
+    close(*grads)
+
+
+@both_modes
+def test_a_second_derivative_is_refused(run):
+    layer = function(tf.sin)
+
+    def second(x):
+        with tf.GradientTape() as outer:
+            outer.watch(x)
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                y = layer(x)
+            first = inner.gradient(y, x)
+        return outer.gradient(first, x)
+
+    with pytest.raises((cg.NotSupportedError, tf.errors.OpError), match="second derivative"):
+        run(second)(tf.constant(X))
+
+
+@both_modes
+def test_residuals_do_not_pile_up(run):
+    kept = []
+
+    def remember(x):
+        hidden = tf.exp(x)
+        kept.append(weakref.ref(hidden))
+        return hidden
+
+    call = run(function(remember))
+    for _ in range(10):
+        x = tf.constant(X)
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            call(x)
+    gc.collect()
+    assert 1 <= sum(ref() is not None for ref in kept) <= 2
+
+
+def test_xla_and_export_say_what_to_do(tmp_path):
+    net = hosting(cg.embed(cg.Linear(4, n_in=4), "tensorflow"))
+    net(X)
+    with pytest.raises(cg.NotSupportedError, match="jit_compile=False"):
+        tf.function(net, jit_compile=True)(X)
+    with pytest.warns(UserWarning, match="jit_compile"):
+        net.compile("sgd", "mse", jit_compile=True)
+    with pytest.raises(cg.NotSupportedError, match="save_weights"):
+        net.save(tmp_path / "a.keras")
+    with pytest.raises(cg.NotSupportedError, match="save_weights"):
+        net.export(tmp_path / "exported", verbose=False)
+
+
+def test_a_traced_guest_in_a_traced_host_needs_no_second_thread():
+    script = """
+import keras, numpy as np, crossgrad as cg
+layer = cg.embed(keras.Sequential([keras.Input((4,)), keras.layers.Dense(300), keras.layers.Dense(1)]), "tensorflow")
+net = keras.Sequential([keras.Input((4,)), layer])
+net.compile("sgd", "mse")
+losses = net.fit(np.ones((64, 4)), np.ones((64, 1)), epochs=3, verbose=0).history["loss"]
+assert losses[-1] < losses[0]
+"""
+    environment = os.environ | {"TF_NUM_INTEROP_THREADS": "1", "TF_NUM_INTRAOP_THREADS": "1"}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=90)

@@ -87,7 +87,8 @@ def use_allocator(framework: str) -> contextlib.AbstractContextManager[object]:
     """
     if framework not in _NAMES:
         raise ArgumentError(
-            f"there is no allocator {framework!r}; choose from {', '.join(_NAMES)}.{suggest(framework, _NAMES)}"
+            f"there is no allocator {framework!r}; choose from {', '.join(_NAMES)}."
+            + suggest(framework, _NAMES)
         )
     cupy = import_cupy_with_gpu()
     if framework == "cupy":

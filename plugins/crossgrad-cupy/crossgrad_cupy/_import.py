@@ -24,9 +24,8 @@ def import_cupy_with_gpu() -> Any:
     cupy = import_cupy()
     runtime = cupy.cuda.runtime
     try:
-        if runtime.getDeviceCount():
-            return cupy
-        cause = None
+        runtime.getDeviceCount()  # raises, too, where there are none
+        return cupy
     except RuntimeError as error:
         cause = error
     # CUDA reports a missing driver as an outdated one. Only the version tells them apart.
@@ -35,6 +34,6 @@ def import_cupy_with_gpu() -> Any:
             "CuPy is installed, but this machine has no NVIDIA driver. Install one, or stay on the CPU."
         ) from cause
     raise PluginError(
-        f"CuPy and an NVIDIA driver are installed, but CuPy finds no GPU that it can use ({cause or 'none'}). "
+        f"CuPy and an NVIDIA driver are installed, but CuPy finds no GPU that it can use ({cause}). "
         "Check `nvidia-smi`, CUDA_VISIBLE_DEVICES, and that the driver supports CuPy's CUDA version."
     ) from cause

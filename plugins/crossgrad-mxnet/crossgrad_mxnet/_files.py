@@ -57,7 +57,7 @@ class _Reader:
 
 
 def _file_names(handle: MXNetHandle) -> dict[str, str]:
-    """Return each name that `save_parameters` writes, with the variable's. They differ in recurrent layers."""
+    """Map the names that `save_parameters` writes to the variables'. They differ in recurrent layers."""
     parts = handle.parts()
     names = {parameter: name for name, parameter in parts.parameters.items()}
     saved = {} if handle.root is None else handle.root._collect_params_with_prefix()

@@ -66,7 +66,8 @@ class Parts:
     def __init__(self, handle: "MXNetHandle") -> None:
         self.blocks = list(walk(handle.root)) if handle.root is not None else []
         self.parameters: dict[str, Any] = {}
-        aliases, first_names = {}, {}
+        aliases: dict[str, str] = {}
+        first_names: dict[Any, str] = {}
         for prefix, block in self.blocks:
             for key, parameter in own_parameters(block).items():
                 first = first_names.setdefault(parameter, prefix + key)
@@ -152,7 +153,7 @@ class MXNetHandle(Handle):
                 parameter._init_grad()  # a copied or unpickled parameter is off the tape
 
     @property
-    def params(self) -> Any:  # type: ignore[override]
+    def params(self) -> Any:
         if self.function_params is None:
             return None
         # MXNet would pickle a 0-d or empty array as one without a value.

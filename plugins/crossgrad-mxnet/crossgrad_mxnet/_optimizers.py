@@ -54,7 +54,8 @@ def _adam(rule: AdamRule, weights: list[Any], grads: list[Any], kept: list[list[
     if weights[0].size < _LARGE:
         mx.nd.contrib.multi_adamw_update(
             weights, grads, *kept, step.grad_scale,
-            lrs=(lr,) * count, wds=(_single(1 - step.shrink),) * count, etas=(1,) * count, out=weights, **settings,
+            lrs=(lr,) * count, wds=(_single(1 - step.shrink),) * count, etas=(1,) * count,
+            out=weights, **settings,
         )  # fmt: skip
         return
     for weight, *rest in zip(weights, grads, *kept, strict=True):
@@ -172,7 +173,7 @@ class _NativeOptimizer:
         settings = json.loads(state["settings"].tobytes())
         if settings["kind"] != (kind := type(self.optimizer).__name__):
             raise CheckpointError(
-                f"it holds the state of MXNet's {settings['kind']!r}, and this layer's optimizer is {kind!r}. "
+                f"it holds the state of MXNet's {settings['kind']!r}, and this layer has {kind!r}. "
                 "Build the same optimizer, or load without `optimizer=`."
             )
         states = {}

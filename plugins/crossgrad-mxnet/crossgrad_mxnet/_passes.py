@@ -185,7 +185,8 @@ def _warn_of_strays(handle: MXNetHandle, reached: set[str], known: set[str]) -> 
         handle.warned_of_strays = True
         warnings.warn(
             f"This MXNet layer uses {strays} parameter(s) that are not its own, and they will not be trained "
-            "or saved. Register their blocks as children, pass them in `params`, or set their grad_req to 'null'.",
+            "or saved. Register their blocks as children, pass them in `params`, or freeze them with "
+            "grad_req='null'.",
             CrossgradWarning,
             stacklevel=1,
         )
@@ -234,7 +235,7 @@ def _differentiate(
     every = dict(zip(weight_names.values(), parts.trainable.values(), strict=True))
     every |= {name: array for name, array in zip(input_names, inputs, strict=True) if name}
     _warn_of_strays(handle, reached, set(every))
-    asked = {name for name, flag in zip(input_names, wanted.inputs, strict=True) if flag}
+    asked = {name for name, flag in zip(input_names, wanted.inputs, strict=True) if flag and name}
     asked = used & (asked.union(weight_names.values()) if wanted.weights else asked)
     asked -= _behind_idle_outputs(handle.root, parts, grads)
     # MXNet refuses to differentiate by a variable that the heads do not depend on.

@@ -40,12 +40,13 @@ def initialize(handle: MXNetHandle, inputs: list[Any] | None, widths: Widths) ->
     prepare_lazy(handle)
     n_in = get_widths(handle).n_in or widths.n_in
     parts = handle.parts()
-    if inputs is None and n_in and not parts.variables.built:
-        # Only these say that their input is a batch of vectors.
-        if isinstance(_in_order(handle.native)[0], nn.Dense | nn.BatchNorm | nn.LayerNorm):
-            placement = parts.placement
-            sample = convert_inputs([np.zeros((1, n_in), placement.dtypes[0])], placement.device, True)
-            forward(handle, sample, ONE_ARRAY.as_call(True), False, None)
+    if inputs is not None or not n_in or parts.variables.built:
+        return True
+    # Only these take a batch of vectors for sure.
+    if isinstance(_in_order(handle.native)[0], nn.Dense | nn.BatchNorm | nn.LayerNorm):
+        placement = parts.placement
+        sample = convert_inputs([np.zeros((1, n_in), placement.dtypes[0])], placement.device, True)
+        forward(handle, sample, ONE_ARRAY.as_call(True), False, None)
     return True
 
 

@@ -62,7 +62,8 @@ def deep_copy(root: Any, memo: dict[int, Any]) -> Any:
     owners = [getattr(function.python_function, "__self__", None) for function in functions]
     originals += [owner for owner in owners if isinstance(owner, tf.Module) and id(owner) not in memo]
     for original in originals:
-        memo[id(original)] = type(original).__new__(type(original))
+        kind: Any = type(original)
+        memo[id(original)] = kind.__new__(kind)
     for function in functions:  # without its traces, which hold the original's variables
         memo[id(function)] = function._clone(deepcopy(function.python_function, memo))
     # Filling a tracked container would register its entries with a tracker that is half made.

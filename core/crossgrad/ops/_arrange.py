@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from .._errors import ArgumentError, ArgumentTypeError, ShapeError, type_name
@@ -75,14 +76,20 @@ class Arrange(Base):
         check.at_least(self._p.shape(x), 2)
         return self._p.matrix_transpose(x)
 
-    def _several(self, arrays: Any) -> list[Array]:
-        if not isinstance(arrays, tuple | list):
+    def _several(self, arrays: Any) -> Sequence[Array]:
+        if not isinstance(arrays, (tuple, list)):
             raise ArgumentTypeError(f"it takes a list or tuple of arrays, not a {type_name(arrays)}")
         if not arrays:
             raise ArgumentError("it needs at least one array")
-        if self._native.issuperset(map(type, arrays)) and len(set(map(self._p.dtype, arrays))) == 1:
-            return list(arrays)
-        return self._promoted(*arrays)
+        shared = None
+        for x in arrays:
+            if type(x) not in self._native:
+                return self._promoted(*arrays)
+            dtype = self._p.dtype(x)
+            if shared is not None and dtype is not shared:
+                return self._promoted(*arrays)
+            shared = dtype
+        return arrays
 
     @operation
     def concat(self, arrays: Any, axis: int | None = 0) -> Array:
@@ -90,23 +97,30 @@ class Arrange(Base):
         p, arrays = self._p, self._several(arrays)
         if axis is None:
             return p.concat([p.reshape(x, (math.prod(p.sizes(x)),)) for x in arrays], 0)
-        shapes = [p.shape(x) for x in arrays]
-        first = shapes[0]
-        axis = check.axis_of(axis, len(first))
-        for shape in shapes:
-            if shape != first and check.differ((*first[:axis], None, *first[axis + 1 :]), shape):
-                raise ShapeError(f"the shapes {first} and {shape} may differ only in axis {axis}")
-        return p.concat(arrays, axis)
+        axis = check.axis_of(axis, p.ndim(arrays[0]))
+        try:
+            return p.concat(arrays, axis)
+        except Exception:
+            self._check_joinable(arrays, axis)
+            raise
+
+    def _check_joinable(self, arrays: Sequence[Array], axis: int | None) -> None:
+        first, *others = map(self._p.shape, arrays)
+        for shape in others:
+            if check.differ([None if i == axis else n for i, n in enumerate(first)], shape):
+                rule = "must be equal" if axis is None else f"may differ only in axis {axis}"
+                raise ShapeError(f"the shapes {first} and {shape} {rule}")
 
     @operation
     def stack(self, arrays: Any, axis: int = 0) -> Array:
         """Join arrays of one shape along a new axis."""
-        p, arrays = self._p, self._several(arrays)
-        first = p.shape(arrays[0])
-        for x in arrays[1:]:
-            if (shape := p.shape(x)) != first and check.differ(first, shape):
-                raise ShapeError(f"the arrays must have one shape, not {first} and {shape}")
-        return p.stack(arrays, check.axis_of(axis, len(first) + 1))
+        arrays = self._several(arrays)
+        axis = check.axis_of(axis, self._p.ndim(arrays[0]) + 1)
+        try:
+            return self._p.stack(arrays, axis)
+        except Exception:
+            self._check_joinable(arrays, None)
+            raise
 
     @operation
     def unstack(self, x: Any, axis: int = 0) -> tuple[Array, ...]:
@@ -142,6 +156,8 @@ class Arrange(Base):
     def _positions(self, indices: Array, size: Any) -> Array:
         """Return indices into an axis with the negative ones wrapped. Check them, unless they are traced."""
         p = self._p
+        if 0 in p.shape(indices):
+            return indices
         zero, n = p.scalar(0, indices), self._index(size, indices)
         indices = p.where(p.less(indices, zero), indices + n, indices)
         # What is still negative goes past the end too, so that no trace can wrap it a second time.

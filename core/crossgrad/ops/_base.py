@@ -140,9 +140,9 @@ class Base:
             raise ArgumentTypeError(f"expected an array or numbers, not a {type_name(x)}")
         if dtype is None and kind_of(value.dtype) >= REAL:
             dtype = self._default_dtype(kind_of(value.dtype))
-        if dtype is not None and dtype.kind in "iu" and value.dtype.kind in "iu":
-            if (value.astype(dtype) != value).any():
-                raise ConversionError(f"{x!r} does not fit in {dtype}. Use a wider dtype.")
+        integers = dtype is not None and dtype.kind in "iu" and value.dtype.kind in "iu"
+        if integers and (value.astype(dtype) != value).any():
+            raise ConversionError(f"{x!r} does not fit in {dtype}. Use a wider dtype.")
         return self._from_host(value, dtype, device)
 
     def _array(self, x: Any) -> Array:
@@ -206,7 +206,7 @@ class Base:
         """Do what `_promoted` does for two numeric operands, quickly where there is nothing to do."""
         if type(a) in self._native and type(b) in self._native:
             dtype = self._p.dtype(a)
-            if dtype == self._p.dtype(b) and dtype.kind != "b":
+            if dtype is self._p.dtype(b) and dtype.kind != "b":
                 return a, b
         a, b = self._promoted(a, b, lowest=INTEGER)
         return a, b

@@ -60,9 +60,11 @@ def axis_of(axis: Any, ndim: int) -> int:
 
 
 def axes_of(axis: Any, ndim: int) -> Axes:
+    if type(axis) is int and -ndim <= axis < ndim:
+        return (axis % ndim,)
     if axis is None:
         return tuple(range(ndim))
-    if type(axis) is int or not isinstance(axis, tuple | list):
+    if not isinstance(axis, tuple | list):
         return (axis_of(axis, ndim),)
     axes = tuple([axis_of(each, ndim) for each in axis])
     if len(set(axes)) != len(axes):

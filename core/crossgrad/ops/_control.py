@@ -132,7 +132,7 @@ class Control(Base):
 
     @plain_python
     def rnn(self, step: Callable[[Any, Any], tuple[Any, Any]], inputs: Any, states: Any) -> tuple[Any, Any]:
-        """Run `output, states = step(x, states)` over (batch, time, ...). Return all outputs and the last states."""
+        """Run `output, states = step(x, states)` over (batch, time, ...). Return (outputs, states)."""
         require_callable("rnn", step=step)
 
         def swapped(carry: Any, x: Any) -> Any:

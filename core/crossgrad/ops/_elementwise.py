@@ -114,9 +114,11 @@ class Elementwise(Base):
     def where(self, condition: Any, x1: Any, x2: Any) -> Array:
         """Return `x1` where the condition is true or not 0, and `x2` elsewhere."""
         p = self._p
-        if not (type(x1) in self._native and type(x2) in self._native and p.dtype(x1) == p.dtype(x2)):
+        if not (type(x1) in self._native and type(x2) in self._native and p.dtype(x1) is p.dtype(x2)):
             x1, x2 = self._promoted(x1, x2)
-        return self._broadcasting(p.where, self._mask(condition), x1, x2)
+        if type(condition) not in self._native or p.dtype(condition).kind != "b":
+            condition = self._mask(condition)
+        return self._broadcasting(p.where, condition, x1, x2)
 
     @operation
     def sigmoid(self, x: Any) -> Array:

@@ -81,7 +81,7 @@ class LinearAlgebra(Base):
 
     @operation
     def sparse_dot(self, sparse: Any, dense: Any) -> Array:
-        """Multiply a SciPy sparse matrix, a constant, by a dense array. A floating-point one keeps its dtype."""
+        """Multiply a SciPy sparse matrix, a constant, by a dense array, whose float dtype it takes."""
         if not hasattr(sparse, "tocsr") or sparse.ndim != 2:
             raise ArgumentTypeError(
                 f"the first operand must be a SciPy sparse matrix, not a {type_name(sparse)}"

@@ -108,7 +108,7 @@ class Network(Reductions):
 
     @operation
     def batch_norm(self, x: Any, beta: Any, gamma: Any) -> Array:
-        """Standardise over every axis but the last, by this batch's statistics. Scale by `gamma`, add `beta`."""
+        """Standardise over every axis but the last, by batch statistics. Scale by `gamma`, add `beta`."""
         p, operands = self._p, self._promoted(x, beta, gamma, lowest=REAL, highest=REAL)
         x, beta, gamma = map(self._widened, operands)
         shape = check.at_least(p.shape(x), 2)

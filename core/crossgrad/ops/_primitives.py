@@ -112,7 +112,8 @@ class Primitives(abc.ABC):
     def permute_dims(self, x: Array, axes: Axes) -> Array: ...
 
     @abc.abstractmethod
-    def concat(self, arrays: Sequence[Array], axis: int) -> Array: ...
+    def concat(self, arrays: Sequence[Array], axis: int) -> Array:
+        """Join along an axis. Raise if the other sizes differ."""
 
     @abc.abstractmethod
     def take(self, x: Array, indices: Array, axis: int) -> Array:

@@ -44,9 +44,11 @@ class Reductions(Base):
     @operation
     def sum(self, x: Any, axis: Any = None, keepdims: bool = False, *, dtype: Any = None) -> Array:
         """Add over some axes. Booleans and narrow integers are added as the default integer."""
-        x = self._accumulable(x, dtype)
-        axes = check.axes_of(axis, self._p.ndim(x))
-        return self._p.sum(x, axes, keepdims) if axes else x
+        p = self._p
+        if dtype is not None or type(x) not in self._native or p.dtype(x).kind != "f":
+            x = self._accumulable(x, dtype)
+        axes = check.axes_of(axis, p.ndim(x))
+        return p.sum(x, axes, keepdims) if axes else x
 
     @operation
     def prod(self, x: Any, axis: Any = None, keepdims: bool = False, *, dtype: Any = None) -> Array:
@@ -65,10 +67,14 @@ class Reductions(Base):
     @operation
     def max(self, x: Any, axis: Any = None, keepdims: bool = False) -> Array:
         """Return the maximum over some axes. Ties share the gradient equally."""
+        p = self._p
+        if type(x) in self._native and p.dtype(x).kind == "f" and 0 not in (shape := p.shape(x)):
+            axes = check.axes_of(axis, len(shape))
+            return p.max(x, axes, keepdims) if axes else x
         x, boolean = self._ordered(x)
         axes = self._filled_axes(x, axis)
-        result = self._p.max(x, axes, keepdims) if axes else x
-        return self._p.astype(result, self._dtype(bool)) if boolean else result
+        result = p.max(x, axes, keepdims) if axes else x
+        return p.astype(result, self._dtype(bool)) if boolean else result
 
     def _peak(self, x: Array, axes: Axes) -> Array:
         """Return what to subtract before `exp`: the maximum, or 0 where that is not finite."""

@@ -324,7 +324,7 @@ CASES = [
     *[_pool_case(mode, padding) for mode in ("max", "avg") for padding in ("valid", "same")],
     _case(
         "batch_norm",
-        lambda x, beta, gamma: scipy.stats.zscore(x.reshape(-1, 4)).reshape(x.shape) * gamma + beta,
+        lambda x, beta, gamma: (x - x.mean((0, 1))) / np.sqrt(x.var((0, 1)) + 1e-7) * gamma + beta,
         _shared(_normal(2, 3, 4)),
         _shared(_V),
         _shared(_V),
@@ -477,6 +477,8 @@ MISTAKES: list[tuple[str, tuple[Any, ...], type[Exception]]] = [
         for name in ("matrix_transpose", "trace", "diagonal", "vec", "fill_triangular")
     ],
     *[(name, ([_X, _M],), ShapeError) for name in ("concat", "stack")],
+    ("concat", ([_X, _normal(0)],), ShapeError),
+    ("stack", ([_normal(), _normal(1)],), ShapeError),
     ("concat", ([],), ArgumentError),
     ("split", (_X, 2), ShapeError),
     ("tile", (_X, (-1,)), ShapeError),
@@ -635,7 +637,7 @@ class OpsConformance:
 
     @_named([case for case in CASES if case.args])
     def test_batches_and_gradients(self, case: Case) -> None:
-        """Traced, and in float64 if there is one. Gradients must match central differences of the reference."""
+        """Traced, in float64 if there is one. Gradients must match differences of the reference."""
         floatx, batched = "float64" if self.float64 else "float32", case.batches
         operands = case.operands(batched)
         expected = case.expected(operands, batched)

@@ -81,18 +81,18 @@ class Variable:
         return f"Variable({self._value!r}, name={self.name!r})"
 
 
-def _define(name: str, function: Callable[[Any, Any], Any]) -> None:
-    setattr(
-        Variable,
-        name,
-        lambda self, other: function(self.read(), other.read() if isinstance(other, Variable) else other),
-    )
+def _define(name: str) -> None:
+    function = getattr(operator, name)
+
+    def method(a: Any, b: Any) -> Any:
+        return function(*[x.read() if isinstance(x, Variable) else x for x in (a, b)])
+
+    setattr(Variable, f"__{name}__", method)
+    setattr(Variable, f"__r{name}__", lambda self, other: method(other, self))
 
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "lt", "le", "gt", "ge"):
-    _define(f"__{_name}__", getattr(operator, _name))
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"):
-    _define(f"__r{_name}__", lambda a, b, function=getattr(operator, _name): function(b, a))  # type: ignore[misc]
+    _define(_name)
 
 
 class _Discovered(BaseException):

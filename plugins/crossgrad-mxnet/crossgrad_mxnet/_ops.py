@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from crossgrad import ArgumentTypeError
+from crossgrad import ArgumentTypeError, NotSupportedError
 from crossgrad.ops import Distribution, Pads, Pair, Primitives, Shape
 from crossgrad.plugin import DType, NDArray
 
 from ._arrays import DTYPES, convert_inputs, device_name, mx
-from ._ops_invoke import Array, call, dtype_of, like, scalar, shape_of, untaped
+from ._ops_invoke import Array, call, dtype_of, like, padded, scalar, shape_of, untaped
 
 Axes = tuple[int, ...]
 _BOOL, _UINT8, _INT64, _FLOAT32, _FLOAT64 = map(np.dtype, ("bool", "uint8", "int64", "float32", "float64"))
@@ -121,7 +121,7 @@ class MXNetPrimitives(Primitives):
 
     def variable(self, value: Array, trainable: bool, name: str | None) -> Array:
         with mx.autograd.pause():
-            variable = _cast(value, dtype_of(value))
+            variable = _cast(padded(value), dtype_of(value))
         if trainable:
             variable.attach_grad()
         return variable
@@ -200,13 +200,13 @@ class MXNetPrimitives(Primitives):
     def reshape(self, x: Array, shape: Shape) -> Array:
         if 0 in shape:  # to MXNet, a size of 0 means "as it was"
             return self.full(shape, 0, dtype_of(x), self.device(x))
-        result = _move("Reshape", x, shape=shape or (1,))
+        result = _move("Reshape", padded(x), shape=shape or (1,))
         return result if shape else scalar(result)
 
     def broadcast_to(self, x: Array, shape: Shape) -> Array:
         own = shape_of(x)
         if own == shape:
-            return x
+            return x if shape else padded(x)
         if 0 in shape:
             return self.full(shape, 0, dtype_of(x), self.device(x))
         if len(own) != len(shape):
@@ -224,7 +224,10 @@ class MXNetPrimitives(Primitives):
         return x
 
     def concat(self, arrays: Sequence[Array], axis: int) -> Array:
-        filled = [x for x in arrays if shape_of(x)[axis]] or arrays[:1]
+        shapes = [shape_of(x) for x in arrays]
+        if len({(len(shape), *shape[:axis], *shape[axis + 1 :]) for shape in shapes}) > 1:
+            raise ValueError("the other sizes differ")
+        filled = [x for x, shape in zip(arrays, shapes, strict=True) if shape[axis]] or arrays[:1]
         return _move("Concat", *filled, dim=axis, num_args=len(filled))
 
     def slice(self, x: Array, axis: int, start: int, stop: int, step: int = 1) -> Array:
@@ -281,19 +284,19 @@ class MXNetPrimitives(Primitives):
     def value_and_grad(
         self, fn: Callable[[list[Array]], Array], arrays: list[Array]
     ) -> tuple[Array, list[Array]]:
-        nested, training = mx.autograd.is_recording(), mx.autograd.is_training()
-        # Only a leaf of the tape has a gradient, so an array from an outer tape gets a leaf of zeros added.
-        offsets = [
-            self.variable(self.full(shape_of(x), 0, dtype_of(x), self.device(x)), True, None) for x in arrays
-        ]
-        with mx.autograd.record(training):
-            value = fn(
-                [(x if nested else x.detach()) + offset for x, offset in zip(arrays, offsets, strict=True)]
+        if mx.autograd.is_recording():
+            raise NotSupportedError(
+                "grad: MXNet's tape is already recording, and most of its operators have no second "
+                "derivative. Call it inside mx.autograd.pause() for a gradient that is a constant."
             )
-            # MXNet refuses to differentiate by an array that the value does not depend on.
-            head = sum((_cast(call("sum", offset), dtype_of(value)) * 0 for offset in offsets), value)
-        grads = mx.autograd.grad(head, offsets, retain_graph=True, create_graph=nested, train_mode=training)
-        return value if nested else value.detach(), [like(g, x) for g, x in zip(grads, offsets, strict=True)]
+        training = mx.autograd.is_training()
+        leaves = [self.variable(x, True, None) for x in arrays]
+        with mx.autograd.record(training):
+            head = value = fn(list(leaves))
+            for leaf in leaves:  # MXNet refuses to differentiate by an array that the head does not depend on
+                head = head + _cast(call("sum", leaf), dtype_of(value)) * 0
+        grads = mx.autograd.grad(head, leaves, train_mode=training)
+        return value.detach(), [like(grad, leaf) for grad, leaf in zip(grads, leaves, strict=True)]
 
 
 def primitives() -> MXNetPrimitives:

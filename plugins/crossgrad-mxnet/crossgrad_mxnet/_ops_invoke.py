@@ -68,7 +68,7 @@ def call(name: str, *arrays: Array, **params: Any) -> Array:
             if result is None:
                 raise mx.base.get_last_ffi_error()
             if not shape_of(result):
-                return scalar(call("Reshape", result, shape=(1,)))
+                return padded(result)
     return result
 
 
@@ -85,6 +85,14 @@ def scalar(x: Array) -> Array:
     """Mark a new array of one entry as 0-d."""
     x.__class__ = Scalar
     return x
+
+
+def padded(x: Array) -> Array:
+    """Return an array that is 0-d to MXNet itself, as `cg.convert` makes them, as a `Scalar`."""
+    if type(x) is Scalar or shape_of(x):
+        return x
+    with mx.np_shape(True):
+        return scalar(call("_np_reshape", x, newshape=(1,)))
 
 
 def like(result: Array, *operands: Array) -> Array:
@@ -134,7 +142,6 @@ for _name in ("add", "sub", "mul", "truediv", "pow", "mod"):
     setattr(Scalar, f"__{_name}__", _keeping_rank(getattr(NDArray, f"__{_name}__")))
 for _name in ("__neg__", "__abs__", "__lt__", "__le__", "__gt__", "__ge__", "astype", "copy", "detach"):
     setattr(Scalar, _name, _keeping_rank(getattr(NDArray, _name)))
-for _name, _function in {
-    "radd": mx.nd.add, "rsub": mx.nd.subtract, "rmul": mx.nd.multiply, "rtruediv": mx.nd.divide, "rpow": mx.nd.power,
-}.items():  # fmt: skip
-    setattr(Scalar, f"__{_name}__", _keeping_rank(lambda self, other, f=_function: f(other, self)))
+_REFLECTED = {"radd": "add", "rsub": "subtract", "rmul": "multiply", "rtruediv": "divide", "rpow": "power"}
+for _name, _function in _REFLECTED.items():
+    setattr(Scalar, f"__{_name}__", _keeping_rank(lambda a, b, name=_function: getattr(mx.nd, name)(b, a)))

@@ -38,7 +38,9 @@ def _on(device: str | None) -> contextlib.AbstractContextManager[Any]:
 
 def _seed_pair(seed: int | None) -> Tensor:
     if seed is None:
-        return tf.random.uniform((2,), 0, 2**31 - 1, tf.int32)
+        # Under a global seed, TensorFlow would start each graph, a loop's body too, on the same sequence.
+        own = None if tf.executing_eagerly() else int(np.random.randint(2**31 - 1))
+        return tf.random.uniform((2,), 0, 2**31 - 1, tf.int32, own)
     return tf.constant(divmod(seed, 2**16), tf.int32)
 
 

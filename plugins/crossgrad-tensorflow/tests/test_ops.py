@@ -1,5 +1,51 @@
-from crossgrad.testing.ops import OpsConformance
+import pytest
+import tensorflow as tf
+
+import crossgrad as cg
+from crossgrad.testing.ops import CASES, OpsConformance
 
 
 class TestOps(OpsConformance):
     framework = "tensorflow"
+
+    @pytest.mark.parametrize("case", [case for case in CASES if case.batches], ids=lambda case: case.name)
+    def test_unknown_batch_sizes(self, ops, case):
+        operands = case.operands(True)
+        arrays = self.natives(ops, operands)
+        signature = [
+            tf.TensorSpec((None,) * len(arg.batch) + arg.shape, x.dtype)
+            for arg, x in zip(case.args, arrays, strict=True)
+        ]
+        traced = tf.function(lambda *xs: case.call(ops, *xs), signature, autograph=False)
+        self.check_results(ops, traced(*arrays), case.expected(operands, True))
+
+
+ops = cg.get_ops("tensorflow")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_tape_in_the_users_own_function_with_an_unknown_length(jit_compile):
+    w = ops.variable([1.0, 2.0])
+
+    @tf.function(input_signature=[tf.TensorSpec((None, None, 2))], jit_compile=jit_compile)
+    def gradient(x):
+        ops = cg.get_ops(x)
+        with tf.GradientTape() as tape:
+            _, total = ops.rnn(lambda x, total: (x, total + x * w), x, ops.zeros((ops.shape(x)[0], 2)))
+            loss = ops.sum(total) + ops.sum(ops.take(w, [0, 0]))
+        return tape.gradient(loss, w)
+
+    assert gradient(tf.ones((3, 4, 2))).numpy().tolist() == [14, 12]
+
+
+def test_function_traces_once_for_each_shape():
+    shapes = []
+    traced = ops.function(lambda x: shapes.append(ops.shape(x)) or ops.exp(x))
+    for n in (2, 2, 3, 2):
+        traced(ops.ones(n))
+    assert shapes == [(2,), (3,)]
+
+
+def test_gradients_nest():
+    assert ops.grad(ops.grad(lambda x: x**3))(2.0) == 12

@@ -15,6 +15,8 @@ from ._arrays import convert_inputs, device_name, to_numpy_dtype, to_torch_dtype
 
 Tensor = torch.Tensor
 
+_DTYPES: dict[torch.dtype, DType] = {}  # quicker than a cached function
+
 
 def _generator(seed: int | None, device: torch.device | None) -> torch.Generator | None:
     return None if seed is None else torch.Generator(device or torch.get_default_device()).manual_seed(seed)
@@ -40,7 +42,10 @@ class TorchPrimitives(ArrayAPIPrimitives):
     checks_matrices = True
 
     def dtype(self, x: Tensor) -> DType:
-        return to_numpy_dtype(x.dtype)
+        try:
+            return _DTYPES[x.dtype]
+        except KeyError:
+            return _DTYPES.setdefault(x.dtype, to_numpy_dtype(x.dtype))
 
     def shape(self, x: Tensor) -> Shape:
         return tuple(x.shape)
@@ -116,6 +121,12 @@ class TorchPrimitives(ArrayAPIPrimitives):
     def digamma(self, x: Tensor) -> Tensor:
         return torch.digamma(x)
 
+    def multiply(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.mul(a, b)
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.matmul(a, b)
+
     def pow(self, a: Tensor, b: Tensor) -> Tensor:
         return torch.pow(a, b)
 
@@ -123,13 +134,14 @@ class TorchPrimitives(ArrayAPIPrimitives):
         return torch.where(condition, a, b)
 
     def sum(self, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
-        return torch.sum(x, axes, bool(keepdims), dtype=x.dtype)
+        total = x.sum(axes if len(axes) > 1 else axes[0], bool(keepdims))
+        return total if total.dtype is x.dtype else total.to(x.dtype)
 
     def mean(self, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
         return torch.mean(x, axes, bool(keepdims))
 
     def max(self, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
-        return torch.amax(x, axes, bool(keepdims))
+        return x.amax(axes if len(axes) > 1 else axes[0], bool(keepdims))
 
     def reshape(self, x: Tensor, shape: Shape) -> Tensor:
         return torch.reshape(x, shape)
@@ -144,7 +156,12 @@ class TorchPrimitives(ArrayAPIPrimitives):
         return x.mT
 
     def concat(self, arrays: Sequence[Tensor], axis: int) -> Tensor:
-        return torch.cat(list(arrays), axis)
+        joined = torch.cat(arrays, axis)  # type: ignore[arg-type]
+        ndim = joined.ndim
+        for x in arrays:
+            if x.ndim != ndim:  # torch lets an empty vector pass
+                raise ValueError("the numbers of axes differ")
+        return joined
 
     def unstack(self, x: Tensor, axis: int) -> Sequence[Tensor]:
         return torch.unbind(x, axis)

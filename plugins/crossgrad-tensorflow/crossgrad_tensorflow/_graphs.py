@@ -38,12 +38,10 @@ class Graph:
 
     def __call__(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         eager = context.context()
-        attributes = (
-            "executor_type",
-            "",
-            "config_proto",
-            eager.function_call_options.config_proto_serialized,
-        )
+        # Inside a Keras host's callback, the thread's executor type is what avoids a deadlock.
+        options = eager.function_call_options
+        executor = options.executor_type or ""
+        attributes = ("executor_type", executor, "config_proto", options.config_proto_serialized)
         try:
             return pywrap_tfe.TFE_Py_Execute(
                 eager._handle, self.device, self._name, tensors, attributes, self._count

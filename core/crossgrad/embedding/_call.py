@@ -170,7 +170,7 @@ class Call:
             for key, grad in grads.items():
                 if key not in names:
                     raise ShapeError(
-                        f"{layer.label()} has gained the weight {key!r} since it was embedded. Embed it again."
+                        f"{layer.label()} has gained {key!r} since it was embedded. Embed it again."
                     )
                 name = names[key]
                 totals[name] = totals[name] + grad if name in totals else grad

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._arrays import DType, NDArray, Portable, is_differentiable
-from .._contract import Wanted, Widths
+from .._contract import Handle, Wanted, Widths
 from .._convert import admit, export_named
 from .._discovery import get_framework
 from .._errors import CrossgradError, ShapeError, StateError, with_context
@@ -37,6 +37,7 @@ class Guest:
         model: The model.
         name: What messages call it.
         host: The host framework's name.
+        lock: Held by a host whose callbacks may run on several threads at once.
     """
 
     def __init__(self, model: Model, host: str) -> None:
@@ -51,6 +52,11 @@ class Guest:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Guest, (self.model, self.host)
+
+    @property
+    def handles(self) -> list[Handle]:
+        """The handles of the model's layers, for a host that must treat its own framework's specially."""
+        return [layer.handle for _, layer in self.layers]
 
     # Variables
 

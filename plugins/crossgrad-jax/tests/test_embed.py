@@ -156,11 +156,11 @@ def test_bad_arguments_are_named():
     f = embedded()
     with pytest.raises(cg.ArgumentTypeError, match=r"f\(f.params, X\)"):
         f(X)
-    with pytest.raises(cg.ArgumentError, match="no weight called 'W'.*'w'"):
+    with pytest.raises(cg.ArgumentError, match=r"no weight called 'W'.*'w'"):
         f({"W": PARAMS["w"]}, X)
     with pytest.raises(cg.ShapeError, match=r"'b' has shape \(4,\)"):
         f({"b": X}, X)
-    with pytest.raises(cg.ArgumentTypeError, match="jax.random.key"):
+    with pytest.raises(cg.ArgumentTypeError, match=r"jax.random.key"):
         f.train(f.params, f.state, 0, X)
 
 

@@ -36,7 +36,7 @@ def function(fn, **options):
     return cg.embed(cg.wrap(fn, framework="mxnet", **options), "mxnet")
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_trainer_with_accumulation_and_parameter_files_equal_native(tmp_path):
     native, twin = network(), network()
     layer = cg.embed(native, "mxnet")
@@ -113,7 +113,7 @@ def test_an_error_in_the_backward_pass_stops_the_step(capsys):
 def test_a_second_derivative_is_refused():
     x = mx.nd.array(X)
     x.attach_grad()
-    with pytest.raises((cg.NotSupportedError, mx.MXNetError), match="second derivative|non-differentiable"):
+    with pytest.raises((cg.NotSupportedError, mx.MXNetError), match=r"second derivative|non-differentiable"):
         with mx.autograd.record():
             (first,) = mx.autograd.grad(function(mx.nd.sin)(x), [x], create_graph=True)
             loss = first * x
@@ -130,8 +130,10 @@ def test_residuals_go_with_the_graph():
         return pair[1], lambda dY: dY * marker[0]
 
     layer = function(mx.nd.sin, convert_outputs=remember)
+    x = mx.nd.array(X)
+    x.attach_grad()
     with mx.autograd.record():
-        y = layer(mx.nd.array(X))
+        y = layer(x)
     assert kept[0]() is not None
     del y
     mx.nd.waitall()

@@ -1,7 +1,8 @@
 """A guest as a Keras layer."""
 
+import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import keras
@@ -14,6 +15,7 @@ from crossgrad.embedding import Guest, Site, Spec
 from crossgrad.plugin import NDArray, Structure, Wanted, convert
 
 from ._arrays import storage_of, to_numpy_dtype, to_tf_dtype
+from ._handle import TensorFlowHandle
 
 Tensors = list[tf.Tensor]
 # From the outputs' gradients to those of the inputs, the weights and the state, with None for none.
@@ -208,14 +210,16 @@ class _Step:
                 f"the embedded {self.guest.name!r} got a tensor of unknown rank. Set it with tf.ensure_shape."
             )
         specs = [Spec(tuple(x.shape), to_numpy_dtype(x.dtype)) for x in self.inputs]
-        site = Site(self.guest, specs, self.structure, self.train)
+        with _untraced(self.guest):
+            site = Site(self.guest, specs, self.structure, self.train)
         state = self.values[self.layer._n_weights :] if self.train else []
         likes = [tf.TensorSpec(y.shape, to_tf_dtype(y.dtype)) for y in site.outputs] + state
         layer, names, count = self.layer, self.names, len(self.inputs)
 
         def forward(*arrays: NDArray) -> list[NDArray]:
             values = dict(zip(layer.embedded, arrays[count:], strict=True))
-            token, outputs, new_state = site.forward(arrays[:count], values)
+            with _untraced(site.guest):
+                token, outputs, new_state = site.forward(arrays[:count], values)
             return [np.array(token, np.int64), *map(np.array, outputs), *new_state.values()]
 
         token, *results = _callback(forward, self.sources, [tf.TensorSpec((), tf.int64), *likes])
@@ -230,7 +234,8 @@ class _Step:
                 sources, rest = arrays[: len(flags)], iter(arrays[len(flags) :])
                 values = dict(zip(names, sources[count:], strict=True))
                 dY = [next(rest) if flag else None for flag in given]
-                found, of_weights = site.backward(int(token), dY, sources[:count], values)
+                with _untraced(site.guest):
+                    found, of_weights = site.backward(int(token), dY, sources[:count], values)
                 found += map(of_weights.get, names)
                 return [
                     np.zeros_like(x) if grad is None else np.array(grad, x.dtype)
@@ -255,6 +260,20 @@ class _Step:
             return _attach(backward(dense), sources, lambda _: _refuse_second_order(self.guest.name, sources))
 
         return _attach(outputs, self.sources, gradient)
+
+
+@contextlib.contextmanager
+def _untraced(guest: Guest) -> Iterator[None]:
+    """Run the guest's TensorFlow layers eagerly. A graph would wait for threads that callbacks hold."""
+    with guest.lock:
+        settings = [(each, each.compile) for each in guest.handles if isinstance(each, TensorFlowHandle)]
+        try:
+            for handle, _ in settings:
+                handle.compile = False
+            yield
+        finally:
+            for handle, setting in settings:
+                handle.compile = setting
 
 
 def _callback(function: Callable[..., list[NDArray]], operands: Tensors, likes: Sequence[Any]) -> Tensors:

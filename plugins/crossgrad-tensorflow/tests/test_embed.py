@@ -196,10 +196,10 @@ def test_xla_and_export_say_what_to_do(tmp_path):
 def test_a_traced_guest_in_a_traced_host_needs_no_second_thread():
     script = """
 import keras, numpy as np, crossgrad as cg
-layer = cg.embed(keras.Sequential([keras.Input((4,)), keras.layers.Dense(300), keras.layers.Dense(1)]), "tensorflow")
-net = keras.Sequential([keras.Input((4,)), layer])
+guest = keras.Sequential([keras.Input((3, 4)), keras.layers.GRU(32), keras.layers.Dense(1)])
+net = keras.Sequential([keras.Input((3, 4)), cg.embed(guest, "tensorflow")])
 net.compile("sgd", "mse")
-losses = net.fit(np.ones((64, 4)), np.ones((64, 1)), epochs=3, verbose=0).history["loss"]
+losses = net.fit(np.ones((64, 3, 4)), np.ones((64, 1)), epochs=3, verbose=0).history["loss"]
 assert losses[-1] < losses[0]
 """
     environment = os.environ | {"TF_NUM_INTEROP_THREADS": "1", "TF_NUM_INTRAOP_THREADS": "1"}

@@ -62,7 +62,7 @@ class _State(thinc.api.Shim):
                 name: a.nbytes for name, a in state.items()
             }:
                 raise CheckpointError(
-                    f"the saved state {list(saved)} does not fit {self._model.name!r}, which has {list(state)}"
+                    f"the saved state {list(saved)} does not fit {self._model.name!r}, with {list(state)}"
                 )
             self.set_state(
                 {name: np.frombuffer(saved[name], a.dtype).reshape(a.shape) for name, a in state.items()}

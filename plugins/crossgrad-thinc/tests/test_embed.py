@@ -88,7 +88,7 @@ def test_a_copy_trains_alone(duplicate):
 def test_bytes_of_another_shape_are_refused():
     layer = pair()[0]
     other = cg.embed(cg.chain(cg.Linear(3, n_in=4)), "thinc")
-    with pytest.raises(cg.ShapeError, match="no weight '0.weight'"):
+    with pytest.raises(cg.ShapeError, match=r"no weight '0.weight'"):
         layer.from_bytes(other.to_bytes())
 
 

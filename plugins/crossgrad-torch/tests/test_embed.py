@@ -203,7 +203,7 @@ def test_functional_call_and_autocast():
 
 def test_a_cast_of_the_host_is_refused():
     layer = cg.embed(nn.Linear(4, 4), "torch").double()
-    with pytest.raises(cg.StateError, match="float64.*before embedding"):
+    with pytest.raises(cg.StateError, match=r"float64.*before embedding"):
         layer(X)
     assert_close(layer.float()(X), layer.model.native(X))
 

@@ -47,9 +47,11 @@ def _batch_axes(module: Any, X: Any) -> int:
     steps = _steps(module)
     if not steps or not type(module).__module__.startswith("equinox.") or not hasattr(X, "ndim"):
         return 0
-    first, rank = steps[0], X.ndim - 1
+    first, rank = steps[0], max(X.ndim - 1, 0)
     if isinstance(first, eqx.nn.Linear):
         rank = 0 if first.in_features == "scalar" else 1
+    elif isinstance(first, eqx.nn.Conv | eqx.nn.ConvTranspose):
+        rank = first.num_spatial_dims + 1
     elif isinstance(first, eqx.nn.Embedding):
         rank = 0
     elif isinstance(first, eqx.nn.LayerNorm | eqx.nn.RMSNorm):

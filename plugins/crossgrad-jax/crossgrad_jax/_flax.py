@@ -179,14 +179,12 @@ class FlaxHandle(JaxHandle):
         nodes = dict(_walk(module))
         for name, node in nodes.items():
             is_new = isinstance(node, nnx.Variable) and id(node) not in known
-            if (is_new and name not in state and not isinstance(node, nnx.Intermediate)) or (
-                name in weights and _value(node) is not weights[name]
-            ):
+            if is_new and name not in state and not isinstance(node, nnx.Intermediate):
                 raise NotSupportedError(
-                    f"the module creates or overwrites {name!r} while it runs, and that would be lost. "
-                    "Create variables before wrapping, and keep what changes in one that is no nnx.Param."
+                    f"the module creates {name!r} while it runs, and that would be lost. "
+                    "Create its variables before wrapping it."
                 )
-        return output, {name: _value(nodes[name]) for name in state}
+        return output, {name: _value(nodes[name]) for name in (*weights, *state)}
 
     def widths(self) -> Widths:
         def steps(module: Any) -> list[Any]:

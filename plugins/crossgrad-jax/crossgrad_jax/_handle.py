@@ -94,7 +94,7 @@ class JaxHandle(Handle, abc.ABC):
     def call(
         self, weights: Arrays, state: Arrays, args: Sequence[Any], kwargs: Arrays, key: Any, train: bool
     ) -> tuple[Any, Arrays]:
-        """Return the output, and the entries of `state`, which holds the streams too, after the call."""
+        """Return the output, and the variables that the call may have set. `state` holds the streams too."""
 
     def refresh(self) -> None:
         """Notice what the user has changed in the native object."""

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from crossgrad import ArgumentTypeError, CrossgradWarning
+from crossgrad import ArgumentTypeError, CrossgradWarning, NotSupportedError
 from crossgrad.plugin import (
     Compile,
     NDArray,
@@ -121,6 +121,11 @@ def forward(
             handle, (structure, train, wanted, precision), weights, state, inputs, key
         )
         wait_for(outputs + moved, trace)
+        if trace.reassigned and not (same := np.asarray(moved.pop())).all():
+            raise NotSupportedError(
+                f"the module overwrites its weight {trace.reassigned[same.argmin()]!r} while it runs, and "
+                "that would be lost. Keep what changes in a variable that is no nnx.Param."
+            )
         if moved:
             handle.write(dict(zip(trace.changed, moved, strict=True)))
     if train and key is not None:

@@ -36,6 +36,8 @@ class Trace:
     Attributes:
         structure: The output's structure.
         changed: The names of the state that the pass moves.
+        reassigned: The names of the weights that the pass sets. If there are any, the moved state is
+            followed by an array that says which of them kept their values.
         sources: What is differentiated: weights by name, then inputs by position.
         source_types: Their shapes and dtypes.
         differentiable: The positions of the outputs that can have a gradient.
@@ -45,6 +47,7 @@ class Trace:
 
     structure: Structure
     changed: list[str]
+    reassigned: list[str]
     sources: list[str | int]
     source_types: list[jax.ShapeDtypeStruct]
     differentiable: list[int]
@@ -109,7 +112,11 @@ def make_forward(
         if precision:
             outputs = [_cast(array, jnp.dtype(precision), np.float32) for array in outputs]
         trace.changed = [name for name in after if name in kept and after[name] is not state[name]]
-        return outputs, [_like(after[name], state[name]) for name in trace.changed]
+        # A transformation such as `nnx.remat` puts every weight back, so only values tell a real change.
+        trace.reassigned = [name for name in names if name in after and after[name] is not values[name]]
+        same = [jnp.array_equal(after[name], values[name], equal_nan=True) for name in trace.reassigned]
+        moved = [_like(after[name], state[name]) for name in trace.changed]
+        return outputs, [*moved, jnp.stack(same)] if same else moved
 
     def forward(weights: list[Any], state: list[Any], inputs: list[Any], key_data: Any) -> Any:
         trace = Trace(jit, precision)

@@ -120,6 +120,25 @@ def test_what_a_pass_would_lose_is_refused(nnx):
     with pytest.raises(cg.NotSupportedError, match="'scale'"):
         cg.wrap(Lazy()).predict(X)
 
+    class Shrinking(nnx.Linear):
+        def __call__(self, x):
+            self.kernel[...] *= 0.5
+            return super().__call__(x)
+
+    with pytest.raises(cg.NotSupportedError, match="'kernel'"):
+        cg.wrap(Shrinking(4, 2, rngs=nnx.Rngs(0))).begin_update(X)
+
+
+def test_a_module_may_use_flax_s_transformations(nnx):
+    class Rematerialized(nnx.Linear):
+        def __call__(self, x):
+            return nnx.remat(nnx.jit(nnx.Linear.__call__))(self, x)
+
+    model = cg.wrap(Rematerialized(4, 2, rngs=nnx.Rngs(0)))
+    dY = X[:, :2]
+    model.begin_update(X)[1](dY)
+    assert_allclose(model.get_grads()["kernel"], X.T @ dY, 1e-5)
+
 
 def test_a_linen_module_is_wrapped_as_its_function():
     from flax import linen

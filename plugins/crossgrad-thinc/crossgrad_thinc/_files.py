@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import srsly  # type: ignore[import-untyped]
+import srsly
 
 from crossgrad import CheckpointError
 from crossgrad.plugin import hookimpl

@@ -30,13 +30,13 @@ class NumpyPrimitives(ArrayAPIPrimitives):
         return isinstance(x, np.ndarray) and x.flags.writeable
 
     def relu(self, x: Array) -> Array:
-        return np.maximum(x, x.dtype.type(0))
+        return np.maximum(x, 0 if x.ndim and x.dtype.kind != "V" else x.dtype.type(0))  # or 0 could widen it
 
     def sum(self, x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
-        return np.add.reduce(x, axes, x.dtype, keepdims=bool(keepdims))
+        return np.add.reduce(x, axes, x.dtype, keepdims=bool(keepdims))  # type: ignore[call-overload]
 
     def max(self, x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
-        return np.maximum.reduce(x, axes, keepdims=bool(keepdims))
+        return np.maximum.reduce(x, axes, keepdims=bool(keepdims))  # type: ignore[call-overload]
 
     def argmax(self, x: Array, axis: int) -> Array:
         return x.argmax(axis)
@@ -50,12 +50,14 @@ class NumpyPrimitives(ArrayAPIPrimitives):
     def permute_dims(self, x: Array, axes: tuple[int, ...]) -> Array:
         return x.transpose(axes)
 
+    def concat(self, arrays: Sequence[Array], axis: int) -> Array:
+        return np.concatenate(arrays, axis)
+
     def matrix_transpose(self, x: Array) -> Array:
         return x.swapaxes(-1, -2)
 
     def matmul(self, a: Array, b: Array) -> Array:
-        product = a @ b
-        return product if product.dtype is a.dtype else product.astype(a.dtype)  # bfloat16 comes back wider
+        return (a @ b).astype(a.dtype, copy=False)  # bfloat16 comes back wider
 
     def einsum(self, inputs: Sequence[str], output: str, operands: Sequence[Array]) -> Array:
         dtype = operands[0].dtype

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 from .._arrays import DType, NDArray
@@ -35,14 +36,10 @@ class ArrayAPIPrimitives(Primitives):
         """Return what the namespace takes as `device=`."""
         return None
 
-    def dtype(self, x: Array) -> DType:
-        return x.dtype
-
-    def shape(self, x: Array) -> Shape:
-        return x.shape
-
-    def ndim(self, x: Array) -> int:
-        return x.ndim
+    # Every operation calls these, and an attrgetter runs no Python frame.
+    dtype: Any = attrgetter("dtype")
+    shape: Any = attrgetter("shape")
+    ndim: Any = attrgetter("ndim")
 
     def constant(self, value: NDArray, device: str | None) -> Array:
         return self.xp.asarray(value, device=self.native_device(device))

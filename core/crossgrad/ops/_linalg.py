@@ -130,7 +130,7 @@ class LinearAlgebra(Base):
             if len(kept) < len(shape):
                 arrays[index] = p.reshape(arrays[index], tuple(p.sizes(arrays[index])[axis] for axis in kept))
                 inputs[index] = "".join(letters[axis] for axis in kept)
-        return p.einsum(inputs, output, arrays)
+        return self._cast(p.einsum(inputs, output, arrays), p.dtype(arrays[0]))  # a sum may widen integers
 
     def _diagonal(self, x: Array, offset: int) -> Array:
         p = self._p

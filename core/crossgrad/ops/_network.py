@@ -73,7 +73,7 @@ class Network(Reductions):
         if isinstance(output_shape, int) or not hasattr(output_shape, "__iter__"):
             raise ArgumentTypeError(f"output_shape must be a shape, not {output_shape!r}")
         sizes = check.as_shape([-1 if n is None else n for n in output_shape], -1)
-        wanted = tuple(n if type(n) is int and n >= 0 else None for n in sizes)
+        wanted: Shape = tuple(n if type(n) is int and n >= 0 else None for n in sizes)
         if len(wanted) != 2 and check.differ(wanted, (*given[:-3], None, None, shape[2])):
             raise ShapeError(f"output_shape {wanted} does not fit x of shape {given} and a kernel of {shape}")
         image = wanted if len(wanted) == 2 else wanted[-3:-1]

@@ -79,7 +79,7 @@ def _reflected_gammaln(p: Primitives, x: Array, r: Array) -> Array:
 
 def _reflected_digamma(p: Primitives, x: Array, r: Array) -> Array:
     f = _positive_digamma
-    return f(p, 1 + r) - f(p, 1 - r) - 1 / r + f(p, 1 - x)
+    return f(p, 1 + r) - f(p, 1 - r) - r / r / r + f(p, 1 - x)  # 1 / r, but NaN at a pole, as in SciPy
 
 
 def _evaluate(

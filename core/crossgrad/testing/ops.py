@@ -577,7 +577,7 @@ _DRAWS = {
 }
 
 
-def _named(cases: list[Case]) -> Any:
+def _named(cases: list[Case]) -> pytest.MarkDecorator:
     return pytest.mark.parametrize("case", cases, ids=[case.name for case in cases])
 
 
@@ -663,7 +663,7 @@ class OpsConformance:
             return sum(np.sum(ys[i] * weight) for i, weight in weights.items())
 
         for index, grad in grads.items():
-            assert (ops.shape(grad), ops.dtype(grad)) == (floats[index].shape, floatx)
+            assert (ops.shape(grad), ops.dtype(grad).name) == (floats[index].shape, floatx)
             for direction in generator.normal(size=(2, *floats[index].shape)):
                 slope = (moved(index, 1e-6 * direction) - moved(index, -1e-6 * direction)) / 2e-6
                 terms = ops.to_numpy(grad) * direction

@@ -1,6 +1,7 @@
 """JAX's primitives for `cg.get_ops`."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -21,6 +22,17 @@ from ._ops_state import Flat, Threading, Variable, in_frame
 Array = Any
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
 
+# The step numbers of the scans that are being traced.
+_steps: ContextVar[tuple[Array, ...]] = ContextVar("crossgrad_jax_steps", default=())
+
+
+def _at_steps(steps: tuple[Array, ...], fn: Callable[..., Any], *args: Any) -> Any:
+    token = _steps.set(steps)
+    try:
+        return fn(*args)
+    finally:
+        _steps.reset(token)
+
 
 def _staging() -> bool:
     """Return whether a graph is being built. Under `jax.grad` alone, operations still run at once."""
@@ -32,13 +44,18 @@ def _fresh_bits() -> np.ndarray[Any, Any]:
 
 
 def _key(seed: int | None) -> Array:
+    bits: Array
     if seed is not None:
         bits = np.array([0, seed], np.uint32)
     elif _staging():  # a key made now would be a constant of the graph
-        bits = io_callback(_fresh_bits, jax.ShapeDtypeStruct((2,), np.uint32))
+        bits = io_callback(_fresh_bits, jax.ShapeDtypeStruct((2,), np.uint32))  # type: ignore[no-untyped-call]
     else:
         bits = _fresh_bits()
-    return jax.random.wrap_key_data(bits, impl="threefry2x32")
+    key = jax.random.wrap_key_data(bits, impl="threefry2x32")
+    if seed is None:
+        for step in _steps.get():  # differentiating a scan moves the callback out of it
+            key = jax.random.fold_in(key, step)
+    return key
 
 
 @jax.jit
@@ -76,7 +93,7 @@ class JaxPrimitives(ArrayAPIPrimitives):
         return "gpu:0" if jax.default_backend() == "gpu" else "cpu"
 
     def read(self, x: Array) -> Any:
-        value = x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
+        value = x.to_concrete_value() if hasattr(x, "to_concrete_value") else x  # a tracer
         return None if value is None else np.asarray(value).item()
 
     def variable(self, value: Array, trainable: bool, name: str | None) -> Variable:
@@ -115,8 +132,8 @@ class JaxPrimitives(ArrayAPIPrimitives):
     softmax = staticmethod(jax.nn.softmax)
     gammaln = staticmethod(special.gammaln)
     digamma = staticmethod(special.digamma)
-    expand_dims = staticmethod(jnp.expand_dims)
-    matrix_transpose = staticmethod(jnp.matrix_transpose)
+    expand_dims: Any = staticmethod(jnp.expand_dims)
+    matrix_transpose: Any = staticmethod(jnp.matrix_transpose)
     stop_gradient = staticmethod(lax.stop_gradient)
 
     def conv2d(self, x: Array, kernel: Array, strides: Pair, pads: Pads) -> Array:
@@ -145,11 +162,13 @@ class JaxPrimitives(ArrayAPIPrimitives):
         threading = Threading()
 
         def step(state: tuple[Flat, Flat], x: Flat) -> tuple[tuple[Flat, Flat], Flat]:
-            values, (carry, y) = threading.inside(state[0], fn, state[1], x)
+            values, (carry, y) = _at_steps(
+                (*_steps.get(), x[0]), threading.inside, state[0], fn, state[1], x[1:]
+            )
             return (values, carry), y
 
         def run(values: Flat) -> tuple[Flat, tuple[Flat, Flat]]:
-            (values, carry), ys = lax.scan(step, (values, init), xs)
+            (values, carry), ys = lax.scan(step, (values, init), [jnp.arange(len(xs[0])), *xs])
             return values, (carry, ys)
 
         return threading.outside(run)
@@ -196,7 +215,7 @@ class JaxPrimitives(ArrayAPIPrimitives):
 
     def compile(self, fn: Callable[[Flat], Flat]) -> Callable[[Flat], Flat]:
         threading = Threading()
-        compiled = jax.jit(lambda values, arrays: threading.inside(values, fn, arrays))
+        compiled = jax.jit(lambda values, arrays: _at_steps((), threading.inside, values, fn, arrays))
         return lambda arrays: threading.outside(lambda values: compiled(values, arrays))
 
 

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from crossgrad import NotSupportedError
+
 Flat = list[Any]
 
 
@@ -38,6 +40,11 @@ def while_loop(cond: Callable[[Flat], Any], body: Callable[[Flat], Flat], init: 
 
     def backward(residuals: Any, cotangents: Flat) -> tuple[Flat, Flat, Flat]:
         stepped, init, count = residuals
+        if jax.make_jaxpr(step)(stepped, init).effects:
+            raise NotSupportedError(
+                "while_loop: in a JAX trace its gradient runs the body again, so the body may not draw "
+                "without a seed or have other effects. Use scan."
+            )
 
         def retreat(done: Any, sums: tuple[Flat, Flat]) -> tuple[Flat, Flat]:
             state = jax.lax.fori_loop(0, count - 1 - done, lambda _, state: step(stepped, state), init)
@@ -53,7 +60,7 @@ def while_loop(cond: Callable[[Flat], Any], body: Callable[[Flat], Flat], init: 
             None if x is None else cotangent for x, cotangent in zip(_floats(init), cotangents, strict=True)
         ]
         sums = jax.lax.fori_loop(0, count, retreat, (jax.tree.map(jnp.zeros_like, _floats(stepped)), last))
-        return [None] * len(tested), *sums
+        return [None] * len(tested), sums[0], sums[1]
 
     loop = jax.custom_vjp(lambda *args: forward(*args)[0])
     loop.defvjp(forward, backward)

@@ -78,3 +78,12 @@ def test_a_wrapped_function_backpropagates_through_its_own_mask():
         assert (backprop(X) == Y).all()
         masks.add(Y.tobytes())
     assert len(masks) == 4
+
+
+def test_a_while_loop_that_draws_refuses_a_traced_gradient():
+    def noisy(x):
+        return ops.while_loop(lambda y: y < 10, lambda y: y * ops.random_uniform((), 2, 3), x)
+
+    assert ops.function(noisy)(1.0) >= 10
+    with pytest.raises(NotImplementedError):
+        ops.function(ops.grad(noisy))(ops.asarray(1.0))

@@ -8,12 +8,13 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework.ops import EagerTensor
 
 from crossgrad import ArgumentTypeError, ShapeError
 from crossgrad.ops import Distribution, Pads, Pair, Primitives, Shape
 from crossgrad.plugin import DType, NDArray, type_name
 
-from ._arrays import EagerTensor, list_devices, storage_of, to_numpy_dtype, to_tf_dtype
+from ._arrays import list_devices, storage_of, to_numpy_dtype, to_tf_dtype
 from ._devices import device_name, tf_device
 
 Tensor = Any

@@ -26,7 +26,7 @@ def start(monkeypatch):
 @pytest.fixture(scope="session")
 def remote():
     """Builds a model in one worker that all tests share, so that torch is imported there once."""
-    worker = Worker(sys.executable, 100, {"PYTHONPATH": str(GUESTS)})
+    worker = Worker(sys.executable, 100, {"PYTHONPATH": str(GUESTS), "OMP_NUM_THREADS": "1"})
     yield lambda factory, name=None, **kwargs: build(worker, factory, kwargs, name, None)
     worker.close()
 

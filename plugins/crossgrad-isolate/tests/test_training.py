@@ -1,5 +1,6 @@
 """An isolated model beside the same model in this process."""
 
+import functools
 import importlib
 
 import numpy as np
@@ -13,8 +14,14 @@ with_torch = pytest.mark.needs("torch")
 
 
 @pytest.fixture
-def twins(remote):
+def twins(remote, request):
     """Returns a model in the worker and one here, with the same weights."""
+    if request.node.get_closest_marker("needs"):
+        import torch
+
+        # As in the worker, since the last bits of a sum depend on it.
+        request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+        torch.set_num_threads(1)
 
     def build(factory, X=None, **kwargs):
         module, _, name = factory.partition(":")

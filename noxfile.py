@@ -297,7 +297,8 @@ def git_plugins(session):
             # A plugin must bring its framework. torch is named only to get its CPU build.
             builds = pick(MODERN, name) if name == "torch" else {}
             wanted = [*requirements(session, builds), *map(git_requirement, distributions([name]))]
-            uv(session, "pip", "install", "-q", "--python", python, *wanted)
+            # Without --no-sources, uv takes a plugin with dynamic dependencies for part of a workspace.
+            uv(session, "pip", "install", "-q", "--no-sources", "--python", python, *wanted)
             listing = session.run(python, "-m", "crossgrad", "plugins", "--json", external=True, silent=True)
             errors = {row["name"]: row["error"] for row in json.loads(listing)}
             # Without an extra to choose a CUDA version there is no CuPy, which the plugin must say.

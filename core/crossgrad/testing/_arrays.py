@@ -56,7 +56,8 @@ class ArrayConformance(Kit):
 
     def _expect_round_trip(self, array: NDArray, copy: bool | None) -> None:
         converted = convert(array, self.framework, copy=copy)
-        if "convert_inputs" in get_framework(self.framework).implemented:
+        framework = get_framework(self.framework)
+        if "convert_inputs" in framework.implemented and framework.plugin.array_types:
             expect(
                 framework_of(converted).name == self.framework, "convert_inputs must return its own arrays"
             )

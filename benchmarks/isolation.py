@@ -73,8 +73,8 @@ def report_small(isolated: cg.Model) -> None:
 
 
 def report_large(isolated: cg.Model) -> None:
-    print("| `predict` on | in process, ms | isolated, ms | ratio | in and out over the whole call, GB/s |")
-    print("|---|---|---|---|---|")
+    print("| `predict` on | in process, ms | isolated, ms | ratio | GB/s, whole call | GB/s, added time |")
+    print("|---|---|---|---|---|---|")
     plain = relu()
     for megabytes in (4, 16, 64):
         X = np.random.default_rng(0).random((megabytes, 250_000), np.float32)
@@ -82,7 +82,8 @@ def report_large(isolated: cg.Model) -> None:
         here, there = (1000 * statistics.median(times) for times in zip(*rounds, strict=True))
         ratio = summary([b / a for a, b in rounds], 1)
         rate = summary([2 * X.nbytes / 1e9 / b for _, b in rounds], 2)
-        print(f"| {megabytes} MB | {here:.1f} | {there:.1f} | {ratio} | {rate} |")
+        crossing = 2 * megabytes / (there - here)
+        print(f"| {megabytes} MB | {here:.1f} | {there:.1f} | {ratio} | {rate} | {crossing:.2f} |")
 
 
 def main() -> None:
@@ -92,7 +93,7 @@ def main() -> None:
     print()
     with isolate("isolation:relu", env=here) as isolated:
         report_large(isolated)
-    print(f"\nMedians of {ROUNDS} rounds, with the quartiles in brackets.")
+    print(f"\nMedians of {ROUNDS} rounds, with the quartiles in brackets. Rates count bytes both ways.")
 
 
 if __name__ == "__main__":

@@ -61,12 +61,12 @@ def _dtype_name(dtype: DType) -> str:
 
 
 def _encode(value: Any, memory: Memory) -> Any:
-    kind: Any = type(value)
+    kind: type = type(value)
     if kind in _PLAIN:
         return value
     if kind is dict:
         return ["dict", *_encode_items(value, memory)]
-    if _COLLECTIONS.get(kind.__name__) is kind:
+    if kind in _COLLECTIONS.values():
         return [kind.__name__, _encode_each(range(len(value)), value, memory)]
     if is_array(value):
         try:
@@ -88,7 +88,7 @@ def _encode(value: Any, memory: Memory) -> Any:
     if dataclasses.is_dataclass(kind):
         names = [field.name for field in dataclasses.fields(kind) if hasattr(value, field.name)]
         items = {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
-        return ["dataclass", _name(kind), *_encode_items(items, memory)]
+        return ["dataclass", _name(type(value)), *_encode_items(items, memory)]
     raise _Refused(
         f"it is a {type_name(value)}, and nothing is pickled. Use arrays, numbers, strings, bytes and None, "
         "in tuples, lists, dicts and dataclasses. For anything else, have the factory wrap its model with "

@@ -1,8 +1,9 @@
 """A guest as a Keras layer."""
 
 import contextlib
+import dataclasses
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import keras
@@ -12,7 +13,7 @@ from tensorflow.python.eager import record
 
 from crossgrad import Model, NotSupportedError, ShapeError
 from crossgrad.embedding import Guest, Site, Spec
-from crossgrad.plugin import NDArray, Structure, Wanted, convert
+from crossgrad.plugin import NDArray, Structure, Wanted, convert, flatten
 
 from ._arrays import storage_of, to_numpy_dtype, to_tf_dtype
 from ._handle import TensorFlowHandle
@@ -82,6 +83,7 @@ class Embedded(keras.layers.Layer):  # type: ignore[misc]
         self.supports_jit = False
         self._allow_non_tensor_positional_args = True
         self._guest = guest
+        self._is_in_functional_model = False
         with tf.init_scope(), keras.name_scope(self.name):
             params, state = guest.variables()
             variables, frozen = guest.held(), guest.frozen
@@ -156,7 +158,24 @@ class Embedded(keras.layers.Layer):  # type: ignore[misc]
             assigned = [_assign(variable, value) for variable, value in zip(state, new_state, strict=True)]
             with tf.control_dependencies(assigned):
                 outputs = [tf.identity(y) for y in outputs]
-        return output_structure.unflatten(outputs)
+        output = output_structure.unflatten(outputs)
+        return _plain(output) if self._is_in_functional_model else output
+
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        self._is_in_functional_model = True
+        return super().compute_output_spec(*args, **kwargs)
+
+
+def _plain(value: Any) -> Any:
+    """Return mappings and dataclasses as dicts of tensors, since a functional model can carry no others."""
+    if isinstance(value, Mapping):
+        return {key: _plain(child) for key, child in value.items() if flatten(child)[0]}
+    if dataclasses.is_dataclass(value):
+        return _plain({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
+    if isinstance(value, list | tuple):
+        children = list(map(_plain, value))
+        return getattr(value, "_make", tuple if isinstance(value, tuple) else list)(children)
+    return value
 
 
 def _assign(variable: keras.Variable, value: Any) -> tf.Tensor:
@@ -266,14 +285,16 @@ class _Step:
 def _untraced(guest: Guest) -> Iterator[None]:
     """Run the guest's TensorFlow layers eagerly. A graph would wait for threads that callbacks hold."""
     with guest.lock:
-        settings = [(each, each.compile) for each in guest.handles if isinstance(each, TensorFlowHandle)]
+        settings = [
+            (each, each.traces_passes) for each in guest.handles if isinstance(each, TensorFlowHandle)
+        ]
         try:
             for handle, _ in settings:
-                handle.compile = False
+                handle.traces_passes = False
             yield
         finally:
             for handle, setting in settings:
-                handle.compile = setting
+                handle.traces_passes = setting
 
 
 def _callback(function: Callable[..., list[NDArray]], operands: Tensors, likes: Sequence[Any]) -> Tensors:

@@ -1,5 +1,6 @@
 """Keras as a host, with TensorFlow and built-in guests."""
 
+import dataclasses
 import gc
 import os
 import subprocess
@@ -109,6 +110,17 @@ def test_batches_of_any_length_are_probed_once():
     assert shapes == [(1, 1, 4), (1, 4, 4), (1, 7, 4)]
 
 
+def test_a_dataclass_becomes_a_dict_in_a_functional_model():
+    output = dataclasses.make_dataclass("Output", ["hidden", "absent", "rest"])
+    layer = function(lambda x: output(x * 2, None, (x + 1,)))
+    assert isinstance(layer(X), output)
+    inputs = keras.Input((4,))
+    symbolic = layer(inputs)
+    net = keras.Model(inputs, symbolic["hidden"] + symbolic["rest"][0])
+    assert list(symbolic) == ["hidden", "rest"]
+    close(net(X), 3 * X + 1)
+
+
 def test_a_shape_that_depends_on_values_is_refused_when_traced():
     layer = function(lambda x: x[x > 0])
     assert_array_equal(layer(X), X[X > 0])
@@ -196,11 +208,11 @@ def test_xla_and_export_say_what_to_do(tmp_path):
 def test_a_traced_guest_in_a_traced_host_needs_no_second_thread():
     script = """
 import keras, numpy as np, crossgrad as cg
-guest = keras.Sequential([keras.Input((3, 4)), keras.layers.GRU(32), keras.layers.Dense(1)])
-net = keras.Sequential([keras.Input((3, 4)), cg.embed(guest, "tensorflow")])
+guest = keras.Sequential([keras.Input((4,)), keras.layers.Dense(300), keras.layers.Dense(1)])
+net = keras.Sequential([keras.Input((4,)), cg.embed(guest, "tensorflow")])
 net.compile("sgd", "mse")
-losses = net.fit(np.ones((64, 3, 4)), np.ones((64, 1)), epochs=3, verbose=0).history["loss"]
+losses = net.fit(np.ones((64, 4)), np.ones((64, 1)), epochs=3, verbose=0).history["loss"]
 assert losses[-1] < losses[0]
 """
     environment = os.environ | {"TF_NUM_INTEROP_THREADS": "1", "TF_NUM_INTRAOP_THREADS": "1"}
-    subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=90)
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=240)

@@ -57,7 +57,8 @@ class NumpyPrimitives(ArrayAPIPrimitives):
         return x.swapaxes(-1, -2)
 
     def matmul(self, a: Array, b: Array) -> Array:
-        return (a @ b).astype(a.dtype, copy=False)  # bfloat16 comes back wider
+        product = a @ b
+        return product if product.dtype is a.dtype else product.astype(a.dtype)  # bfloat16 comes back wider
 
     def einsum(self, inputs: Sequence[str], output: str, operands: Sequence[Array]) -> Array:
         dtype = operands[0].dtype

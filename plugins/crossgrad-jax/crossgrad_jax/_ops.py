@@ -63,6 +63,19 @@ def _abs(x: Array) -> Array:
     return jnp.where(x == 0, 0, jnp.abs(x))  # JAX's own has a gradient of 1 at 0
 
 
+def _sum(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
+    return jnp.sum(x, axes, x.dtype, keepdims=keepdims)
+
+
+def _max(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
+    return jnp.max(x, axes, keepdims=keepdims)
+
+
+def _compiled(function: Callable[..., Array], *static: int) -> Any:
+    """Skip the Python that JAX runs around each eager call, which pays for the core's checks."""
+    return staticmethod(jax.jit(lambda *args: function(*args), static_argnums=static, inline=True))
+
+
 class JaxPrimitives(ArrayAPIPrimitives):
     differentiates = True
     traces = True
@@ -126,7 +139,9 @@ class JaxPrimitives(ArrayAPIPrimitives):
         return jax.random.gamma(_key(seed), alpha, dtype=alpha.dtype)
 
     abs = staticmethod(_abs)
-    relu = staticmethod(jax.nn.relu)
+    relu, multiply, where, matmul = map(_compiled, (jax.nn.relu, jnp.multiply, jnp.where, jnp.matmul))
+    reshape, concat = _compiled(jnp.reshape, 1), _compiled(jnp.concatenate, 1)
+    sum, max = _compiled(_sum, 1, 2), _compiled(_max, 1, 2)
     sigmoid = staticmethod(jax.nn.sigmoid)
     softplus = staticmethod(jax.nn.softplus)
     softmax = staticmethod(jax.nn.softmax)

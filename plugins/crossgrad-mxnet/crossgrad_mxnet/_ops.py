@@ -16,12 +16,13 @@ from ._ops_invoke import Array, call, dtype_of, like, padded, scalar, shape_of, 
 
 Axes = tuple[int, ...]
 _BOOL, _UINT8, _INT64, _FLOAT32, _FLOAT64 = map(np.dtype, ("bool", "uint8", "int64", "float32", "float64"))
+_NAMES = {np.dtype(name): name for name in DTYPES}  # `dtype.name` takes microseconds
 _MAX_AXES = 6  # of a transposition
 
 
 def _cast(x: Array, dtype: DType) -> Array:
     run = call if dtype.kind == dtype_of(x).kind == "f" else untaped
-    return like(run("Cast", x, dtype=dtype.name), x)
+    return like(run("Cast", x, dtype=_NAMES[dtype]), x)
 
 
 def _unary(name: str) -> Any:
@@ -102,7 +103,7 @@ class MXNetPrimitives(Primitives):
         return x.as_nd_ndarray()
 
     def supports(self, dtype: DType) -> bool:
-        return dtype.name in DTYPES
+        return dtype in _NAMES
 
     def index_dtype(self) -> DType:
         return _INT64
@@ -151,7 +152,10 @@ class MXNetPrimitives(Primitives):
         return x.detach()
 
     def where(self, condition: Array, a: Array, b: Array) -> Array:
-        shape = np.broadcast_shapes(shape_of(condition), shape_of(a), shape_of(b))
+        shapes = shape_of(condition), shape_of(a), shape_of(b)
+        if shapes[0] == shapes[1] == shapes[2] and shapes[0] and (dtype := dtype_of(a)).kind != "b":
+            return call("where", untaped("Cast", condition, dtype=_NAMES[dtype]), a, b)
+        shape = np.broadcast_shapes(*shapes)
         if 0 in shape:
             return self.full(shape, 0, dtype_of(a), self.device(a))
         if dtype_of(a) == _BOOL:

@@ -8,7 +8,9 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager.context import context as eager_context
 from tensorflow.python.framework.ops import EagerTensor
+from tensorflow.python.pywrap_tfe import TFE_Py_FastPathExecute
 
 from crossgrad import ArgumentTypeError, ShapeError
 from crossgrad.ops import Distribution, Pads, Pair, Primitives, Shape
@@ -21,6 +23,7 @@ Tensor = Any
 Flat = list[Tensor]
 Axes = tuple[int, ...]
 
+_raw = tf.raw_ops
 _DRAWS = {
     "normal": tf.random.stateless_normal,
     "truncated_normal": tf.random.stateless_truncated_normal,
@@ -43,6 +46,36 @@ def _seed_pair(seed: int | None) -> Tensor:
         own = None if tf.executing_eagerly() else int(np.random.randint(2**31 - 1))
         return tf.random.uniform((2,), 0, 2**31 - 1, tf.int32, own)
     return tf.constant(divmod(seed, 2**16), tf.int32)
+
+
+@functools.lru_cache(1024)
+def _eager_integers(values: Axes) -> Tensor:
+    with tf.device(tf_device("cpu")):
+        return tf.constant(values, tf.int32)
+
+
+def _integers(values: Axes) -> Tensor:
+    """Return axes or sizes as an operand. Converting a tuple takes longer than a small operation does."""
+    return _eager_integers(values) if tf.executing_eagerly() else tf.constant(values, tf.int32)
+
+
+def _unary(name: str, usual: Callable[[Tensor], Tensor]) -> Any:
+    def run(x: Tensor) -> Tensor:
+        context = eager_context()
+        if type(x) is EagerTensor and context.executing_eagerly():
+            try:
+                return TFE_Py_FastPathExecute(context, name, None, x)  # what `usual` ends in, tape included
+            except Exception:  # `usual` falls back, or raises the proper error
+                pass
+        return usual(x)
+
+    return staticmethod(run)
+
+
+def _reduction(raw: Callable[..., Tensor]) -> Any:
+    return staticmethod(
+        lambda x, axes, keepdims: raw(input=x, axis=_integers(axes), keep_dims=bool(keepdims))
+    )
 
 
 def _shaped_as(new: Flat, old: Flat) -> Flat:
@@ -132,42 +165,52 @@ class TensorFlowPrimitives(Primitives):
     def draw_gamma(self, alpha: Tensor, seed: int | None) -> Tensor:
         return tf.random.stateless_gamma(tf.shape(alpha), _seed_pair(seed), alpha, dtype=alpha.dtype)
 
-    exp = staticmethod(tf.exp)
-    log = staticmethod(tf.math.log)
-    log1p = staticmethod(tf.math.log1p)
-    tanh = staticmethod(tf.tanh)
-    sqrt = staticmethod(tf.sqrt)
-    square = staticmethod(tf.square)
+    # Raw operations skip the Python dispatch of their usual names, which costs more than the core's checks.
+    exp, tanh = _unary("Exp", tf.exp), _unary("Tanh", tf.tanh)
+    log, log1p = _unary("Log", tf.math.log), _unary("Log1p", tf.math.log1p)
+    sqrt, square = _unary("Sqrt", tf.sqrt), _unary("Square", tf.square)
+    relu, softplus = _unary("Relu", tf.nn.relu), _unary("Softplus", tf.math.softplus)
+    sigmoid = _unary("Sigmoid", tf.sigmoid)
+    sum, prod = _reduction(_raw.Sum), _reduction(_raw.Prod)
+    mean, max = _reduction(_raw.Mean), _reduction(_raw.Max)
     abs = staticmethod(tf.abs)
     conj = staticmethod(tf.math.conj)
     pow = staticmethod(tf.pow)
-    multiply = staticmethod(tf.multiply)
     less = staticmethod(tf.less)
     equal = staticmethod(tf.equal)
-    where = staticmethod(tf.where)
-    relu = staticmethod(tf.nn.relu)
-    sigmoid = staticmethod(tf.sigmoid)
-    softplus = staticmethod(tf.math.softplus)
     softmax = staticmethod(tf.nn.softmax)
     gammaln = staticmethod(tf.math.lgamma)
     digamma = staticmethod(tf.math.digamma)
-    sum = staticmethod(tf.reduce_sum)
-    prod = staticmethod(tf.reduce_prod)
-    mean = staticmethod(tf.reduce_mean)
-    max = staticmethod(tf.reduce_max)
     argmax = staticmethod(tf.argmax)
     argmin = staticmethod(tf.argmin)
     sort = staticmethod(tf.sort)
-    reshape = staticmethod(tf.reshape)
-    permute_dims = staticmethod(tf.transpose)
     expand_dims = staticmethod(tf.expand_dims)
-    concat = staticmethod(tf.concat)
     stack = staticmethod(tf.stack)
-    matmul = staticmethod(tf.matmul)
     cholesky = staticmethod(tf.linalg.cholesky)
     solve = staticmethod(tf.linalg.solve)
     inv = staticmethod(tf.linalg.inv)
     stop_gradient = staticmethod(tf.stop_gradient)
+
+    def multiply(self, a: Tensor, b: Tensor) -> Tensor:
+        return _raw.Mul(x=a, y=b)
+
+    def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return _raw.SelectV2(condition=condition, t=a, e=b)
+
+    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
+        if isinstance(x, EagerTensor) and all(type(n) is int for n in shape):
+            return _raw.Reshape(tensor=x, shape=_integers(shape))
+        return tf.reshape(x, shape)
+
+    def permute_dims(self, x: Tensor, axes: Axes) -> Tensor:
+        return tf.transpose(x, _integers(axes))
+
+    def concat(self, arrays: Sequence[Tensor], axis: int) -> Tensor:
+        return _raw.ConcatV2(values=arrays, axis=axis) if len(arrays) > 1 else arrays[0]
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        plain = len(self.shape(a)) == len(self.shape(b)) == 2 and self.dtype(a).kind == "f"
+        return _raw.MatMul(a=a, b=b) if plain else tf.matmul(a, b)
 
     def broadcast_to(self, x: Tensor, shape: Shape) -> Tensor:
         return tf.broadcast_to(x, shape) if shape else x

@@ -49,3 +49,15 @@ def test_function_traces_once_for_each_shape():
 
 def test_gradients_nest():
     assert ops.grad(ops.grad(lambda x: x**3))(2.0) == 12
+
+
+@pytest.mark.parametrize(
+    "name", ["exp", "tanh", "log", "log1p", "sqrt", "square", "relu", "softplus", "sigmoid"]
+)
+def test_an_eager_tape_sees_the_quick_path(name):
+    x, function = tf.constant(0.7, tf.float64), getattr(ops, name)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = function(x)
+    slope = (function(x + 1e-6) - function(x - 1e-6)) / 2e-6
+    assert float(tape.gradient(y, x)) == pytest.approx(float(slope))

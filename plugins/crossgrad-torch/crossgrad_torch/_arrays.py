@@ -1,6 +1,7 @@
 """Tensors to and from portable arrays, and torch's devices."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from crossgrad import ConversionError
 from crossgrad.plugin import DeviceArray, DType, NDArray, Plugin, Portable, hookimpl, numpy_dtype
 
+_IS_CPU = operator.attrgetter("is_cpu")
 _SAME_WIDTH = {1: (torch.uint8, np.uint8), 2: (torch.int16, np.int16)}
 
 
@@ -68,11 +70,10 @@ def _host_view(tensor: torch.Tensor) -> NDArray:
 
 
 def _export(tensor: torch.Tensor) -> Portable:
-    if tensor.is_cpu:
-        try:
-            return tensor.numpy(force=True)
-        except (TypeError, RuntimeError):  # a dtype or layout that NumPy lacks
-            pass
+    try:
+        return (tensor.detach() if tensor.requires_grad else tensor).numpy()
+    except (TypeError, RuntimeError):  # another device, a lazy bit, or a dtype or layout that NumPy lacks
+        pass
     if tensor.layout != torch.strided or tensor.is_nested:
         raise ConversionError(
             "a sparse or nested torch tensor is no dense array. Make it dense or pad it first."
@@ -96,7 +97,7 @@ def _import(array: Portable) -> torch.Tensor:
 
 @hookimpl
 def convert_outputs(arrays: Sequence[torch.Tensor]) -> list[Portable]:
-    return [_export(tensor) for tensor in arrays]
+    return list(map(_export, arrays))
 
 
 @hookimpl
@@ -104,11 +105,9 @@ def convert_inputs(arrays: Sequence[Portable], device: str | None, for_model: bo
     if for_model and torch.is_inference_mode_enabled():
         with torch.inference_mode(False):  # tensors made in that mode can never enter a graph
             return convert_inputs(arrays, device, for_model)
-    tensors = [_import(array) for array in arrays]
-    if device is None:
+    tensors = list(map(_import, arrays))
+    if device is None or (device == "cpu" and all(map(_IS_CPU, tensors))):
         return tensors
-    if device == "cpu":
-        return [tensor if tensor.is_cpu else tensor.cpu() for tensor in tensors]
     return [tensor.to(torch_device(device)) for tensor in tensors]
 
 

@@ -1,6 +1,7 @@
 """A wrapped module or function, with a cached list of its parts that notices when they change."""
 
 import operator
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
@@ -14,6 +15,11 @@ from ._arrays import device_name, to_numpy_dtype
 
 def _trainable(tensor: torch.Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=tensor.is_floating_point() or tensor.is_complex())
+
+
+def _set_flags(tables: list[dict[str, Any]], train: bool) -> None:
+    for table in tables:
+        table["training"] = train
 
 
 class Parts:
@@ -49,8 +55,14 @@ class Parts:
                 else:
                     self.buffers[first] = module, key
         tables = [table for module in self.modules for table in (module._modules, module._parameters)]
-        self._tables = tables + [module._buffers for module in self.modules]
-        self._sizes = list(map(len, self._tables))
+        every = tables + [module._buffers for module in self.modules]
+        self._empty = [table for table in every if not table]
+        self._filled = [table for table in every if table]
+        self._sizes = list(map(len, self._filled))
+        # Scripted modules keep their flag elsewhere, and some others do more in `train` than set it.
+        self._plain_flags = all(
+            type(module).train is nn.Module.train and "training" in vars(module) for module in self.modules
+        )
         self._views = [table.values() for table in tables if table]
         self._contents = list(chain.from_iterable(self._views))
         self._containers = [
@@ -58,10 +70,30 @@ class Parts:
         ]
         self._children = [module._modules for module in self._containers]
 
+    def set_mode(self, train: bool) -> Callable[[], None] | None:
+        """Put every module in that mode. Return the function that undoes it, if anything changed."""
+        flipped = [module for module in self.modules if module.training != train]
+        if not flipped:
+            return None
+        if self._plain_flags:  # Module.__setattr__ would take longer than a small model's forward pass
+            tables = list(map(vars, flipped))
+            _set_flags(tables, train)
+            return lambda: _set_flags(tables, not train)
+        root, flags = self.modules[0], [module.training for module in self.modules]
+        root.train(train)
+
+        def restore() -> None:
+            root.train(flags[0])
+            for module, flag in zip(self.modules, flags, strict=True):
+                module.training = flag
+
+        return restore
+
     def is_current(self) -> bool:
         return (
             self.built
-            and list(map(len, self._tables)) == self._sizes
+            and not any(self._empty)
+            and list(map(len, self._filled)) == self._sizes
             and all(map(operator.is_, chain.from_iterable(self._views), self._contents))
             # Deleting from these containers swaps in a new table.
             and all(map(operator.is_, map(_CHILDREN, self._containers), self._children))
@@ -81,17 +113,19 @@ class TorchHandle(Handle):
         self.root = native if isinstance(native, nn.Module) else nn.Module()
         self.idle_device = "cpu"  # where a model without tensors computes
         self.checked_for_strays = False
-        self._parts: Parts | None = None
+        self._survey()
+
+    def _survey(self) -> Parts:
+        parts = Parts(self.root)
+        if self.function_params:
+            parts.weights = self.function_params.arrays
+        self._first_weight = next(iter(parts.weights.values()), None)
         self._placed: tuple[Any, Placement] = (None, Placement())
+        self.last_parts = parts
+        return parts
 
     def parts(self) -> Parts:
-        parts = self._parts
-        if parts is None or not parts.is_current():
-            parts = Parts(self.root)
-            if self.function_params:
-                parts.weights = self.function_params.arrays
-            self._parts = parts
-        return parts
+        return self.last_parts if self.last_parts.is_current() else self._survey()
 
     def variables(self) -> Variables:
         parts = self.parts()
@@ -104,8 +138,8 @@ class TorchHandle(Handle):
     def placement(self) -> Placement:
         parts = self.parts()
         # `module.to(...)` keeps the same parameter objects, so one of them is watched for it.
-        first = next(iter(parts.weights.values()), None)
-        if first is not None and self._placed[0] == (parts, first.dtype, first.device):
+        first = self._first_weight
+        if first is not None and self._placed[0] == (first.dtype, first.device):
             return self._placed[1]
         weights = list(self.root.parameters()) or list(parts.weights.values())
         anchor = next(chain(weights, self.root.buffers()), None)
@@ -114,5 +148,5 @@ class TorchHandle(Handle):
             self.idle_device if anchor is None else device_name(anchor.device),
             tuple(map(to_numpy_dtype, dtypes)),
         )
-        self._placed = (None if first is None else (parts, first.dtype, first.device)), placement
+        self._placed = (None if first is None else (first.dtype, first.device)), placement
         return placement

@@ -35,15 +35,9 @@ def adapt(native: Any, params: Any, compile: Compile) -> TorchHandle | None:
     return TorchHandle(native, params, torch.compile(native) if compile is True else native)
 
 
-def _flipped_modules(handle: TorchHandle, train: bool) -> list[nn.Module]:
-    """Return the modules whose flag is wrong for this call. A root in train mode keeps its children's."""
-    if train and handle.root.training:
-        return []
-    return [module for module in handle.parts().modules if module.training != train]
-
-
 def _under_callers_modes() -> bool:
-    return torch.is_inference_mode_enabled() or any(map(torch.is_autocast_enabled, ("cpu", "cuda", "mps")))
+    # The public test takes a device type, and three calls of it show in a small model's time.
+    return torch.is_inference_mode_enabled() or torch._C._is_any_autocast_enabled()
 
 
 @contextlib.contextmanager
@@ -82,16 +76,15 @@ def _forward(
     wanted: Wanted | None,
     precision: Precision = None,
 ) -> tuple[list[Any], Structure, Residuals | None]:
-    flipped = _flipped_modules(handle, train)
-    grad_mode = torch.set_grad_enabled(wanted is not None)
+    parts = handle.last_parts  # current, since get_placement runs before every forward
+    # A root in train mode keeps its children's flags.
+    restore_flags = None if train and handle.root.training else parts.set_mode(train)
+    grad_mode = torch.is_grad_enabled()
     try:
-        for module in flipped:
-            vars(module)["training"] = train  # Module.__setattr__ is slow, and train() would recurse
-        leaves: list[torch.Tensor | None] = []
+        torch._C._set_grad_enabled(wanted is not None)  # as torch.set_grad_enabled, less an object
         if wanted is not None:
-            leaves = [
-                x.requires_grad_() if flag else None for x, flag in zip(inputs, wanted.inputs, strict=True)
-            ]
+            flags = zip(inputs, wanted.inputs, strict=True)
+            leaves = [x.requires_grad_() if flag else None for x, flag in flags]
             # torch refuses in-place operations on a leaf, and a model may start with one.
             inputs = [x.clone() if x.requires_grad else x for x in inputs]
         args, kwargs = structure.unflatten(inputs)
@@ -102,18 +95,15 @@ def _forward(
             low = getattr(torch, precision)
             outputs = [y.float() if getattr(y, "dtype", None) is low else y for y in outputs]
     finally:
-        grad_mode.__exit__(None, None, None)
-        for module in flipped:
-            vars(module)["training"] = not train
+        torch._C._set_grad_enabled(grad_mode)
+        if restore_flags:
+            restore_flags()
     if wanted is None:
         return outputs, output_structure, None
-    weights = handle.parts().weights
+    weights = (parts if parts.built else handle.parts()).weights
     if not handle.checked_for_strays:
-        _check_graph(handle, outputs, [*weights.values(), *leaves])
-    trained = (
-        {name: weight for name, weight in weights.items() if weight.requires_grad} if wanted.weights else {}
-    )
-    return outputs, output_structure, (outputs, leaves, trained)
+        _check_graph(handle, outputs, list(weights.values()))
+    return outputs, output_structure, (outputs, leaves, weights if wanted.weights else {})
 
 
 def _check_graph(handle: TorchHandle, outputs: list[Any], known: list[Any]) -> None:

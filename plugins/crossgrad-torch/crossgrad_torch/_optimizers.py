@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from crossgrad import ArgumentError
+from crossgrad import ArgumentError, CheckpointError
 from crossgrad.plugin import AdamRule, NDArray, Rule, SGDRule, Slots, Step, Stepper, convert, hookimpl
 
 from ._handle import TorchHandle
+from ._resize import copy_overlap
 
 
 def _laid_out_like(weight: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
@@ -24,11 +25,16 @@ class _Stepper:
         self.rule = rule
         self.slots = slots
         self.strides: list[tuple[int, ...]] = []
+        self.sizes: list[int] = []
 
     def _arrange(self) -> None:
         """Lay the slots out as the weights are. The fused kernels walk raw memory and assume it."""
         for weight, kept in zip(self.weights, self.slots, strict=True):
-            kept.arrays = {name: _laid_out_like(weight, array) for name, array in kept.arrays.items()}
+            for name, array in kept.arrays.items():
+                if array.shape != weight.shape:  # as after transformers' resize_token_embeddings
+                    fresh = weight.detach().clone() if name == "average" else torch.zeros_like(weight)
+                    array = copy_overlap(array, fresh)
+                kept.arrays[name] = _laid_out_like(weight, array)
         self.kept = [[kept.arrays[name] for kept in self.slots] for name in self.rule.slot_names]
         self.count = torch.zeros((), dtype=torch.float32, device=self.weights[0].device)
         self.can_fuse = len({(weight.dtype, weight.device) for weight in self.weights}) == 1 and all(
@@ -36,11 +42,13 @@ class _Stepper:
         )
 
     def __call__(self, grads: Sequence[torch.Tensor], step: Step) -> None:
-        with torch.no_grad():
+        # Tensors made in a caller's inference mode could not be updated outside it.
+        with torch.inference_mode(False), torch.no_grad():
             strides = list(map(torch.Tensor.stride, self.weights))
-            if strides != self.strides:
+            sizes = list(map(torch.Tensor.numel, self.weights))
+            if strides != self.strides or sizes != self.sizes:
                 self._arrange()
-                self.strides = strides
+                self.strides, self.sizes = strides, sizes
             if step.grad_scale != 1.0:
                 grads = torch._foreach_mul(list(grads), step.grad_scale)
             if step.shrink != 1.0:
@@ -100,6 +108,7 @@ class _NativeOptimizer:
     def __init__(self, handle: TorchHandle, optimizer: torch.optim.Optimizer) -> None:
         self.handle = handle
         self.optimizer = optimizer
+        self.kind = type(optimizer).__name__
         self.held = [weight for group in optimizer.param_groups for weight in group["params"]]
         names = {id(weight): name for name, weight in handle.parts().weights.items()}
         if not all(id(weight) in names for weight in self.held):
@@ -126,11 +135,13 @@ class _NativeOptimizer:
         for index, slots in saved["state"].items():
             for slot, value in slots.items():
                 (arrays if isinstance(value, torch.Tensor) else plain)[f"{self.names[index]}/{slot}"] = value
-        text = json.dumps({"groups": saved["param_groups"], "plain": plain}, default=float)
+        text = json.dumps({"kind": self.kind, "groups": saved["param_groups"], "plain": plain}, default=float)
         return arrays | {"settings": np.frombuffer(text.encode(), np.uint8)}
 
     def set_state(self, state: Mapping[str, NDArray]) -> None:
         settings = json.loads(state["settings"].tobytes())
+        if settings["kind"] != self.kind:
+            raise CheckpointError(f"it holds the state of {settings['kind']!r}, and the layer has {self.kind!r}")
         tensors = convert(
             {key: array for key, array in state.items() if key != "settings"}, "torch", copy=True
         )

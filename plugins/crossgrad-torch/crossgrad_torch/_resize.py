@@ -54,6 +54,12 @@ def _outermost_linear(handle: TorchHandle, side: Side) -> nn.Linear:
     return module
 
 
+def copy_overlap(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    shared = tuple(slice(min(sizes)) for sizes in zip(old.shape, new.shape, strict=True))
+    new[shared] = old[shared]
+    return new
+
+
 @hookimpl
 def resize(handle: TorchHandle, side: Side, width: int) -> bool:
     linear = _outermost_linear(handle, side)
@@ -63,8 +69,6 @@ def resize(handle: TorchHandle, side: Side, width: int) -> bool:
         for name, new in fresh.named_parameters():
             old = getattr(linear, name)
             if new.shape != old.shape:
-                shared = tuple(slice(min(sizes)) for sizes in zip(old.shape, new.shape, strict=True))
-                new[shared] = old[shared]
-                setattr(linear, name, new.requires_grad_(old.requires_grad))
+                setattr(linear, name, copy_overlap(old, new).requires_grad_(old.requires_grad))
     linear.in_features, linear.out_features = n_in, n_out
     return True

@@ -18,6 +18,8 @@ _Spec = tuple[Framework, str, tuple[int, ...], DType]
 
 def _spec(array: Any) -> _Spec | None:
     framework = framework_of(array)
+    if type(array) is np.ndarray and array.dtype.kind == "f":
+        return framework, "cpu", array.shape, array.dtype
     try:
         (exported,) = framework.hooks.convert_outputs([array])
     except ConversionError:  # such as text, which a user's converter may accept

@@ -43,6 +43,9 @@ class Chain(Model):
     def _distinct_layers(self) -> list[tuple[str, Layer]]:
         return self._distinct
 
+    def _is_plain(self) -> bool:
+        return False
+
     def _run(self, X: Any, run: Pass, prefix: str) -> tuple[Any, Backward | None]:
         backwards: list[Any] = []
         for index, model in enumerate(self._models):

@@ -105,4 +105,7 @@ class NativeOptimizer(Protocol):
         """
 
     def set_state(self, state: Mapping[str, np.ndarray[Any, Any]]) -> None:
-        """Restore what `get_state` gave, perhaps in another process and before any step."""
+        """Restore what `get_state` gave, perhaps in another process and before any step.
+
+        Replace all earlier state. Raise `CheckpointError` for that of another kind of optimizer.
+        """

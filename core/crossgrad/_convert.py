@@ -24,10 +24,10 @@ from ._tree import Structure, flatten, role_of, roles, show_path
 
 
 def framework_of(array: Any) -> Framework:
-    role = roles.get(type(array)) or role_of(array)
+    role: Any = roles.get(type(array)) or role_of(array)
     if type(role) is not Framework:
         raise ArgumentTypeError(f"expected an array, not a {type_name(array)}")
-    return cast(Framework, role)
+    return role
 
 
 def export(arrays: Sequence[Any]) -> list[Portable]:

@@ -79,14 +79,21 @@ def _wrapped(builtin: type[Exception], message: str) -> WrappedError:
     return _wrapped_type(builtin)(message)
 
 
+def _blank(kind: type[CrossgradError]) -> CrossgradError:
+    """Return an instance without calling `__init__`, whose arguments a subclass may have changed."""
+    try:
+        return kind.__new__(kind)
+    except TypeError:  # MemoryError cannot lay out a class that has another exception before it
+        return Exception.__new__(kind)
+
+
 def with_context(error: Exception, context: str, advice: str = "") -> CrossgradError:
     """Return a `CrossgradError` that says `context`, then what `error` said. Raise it `from error`.
 
     The result keeps the error's built-in kind, so `except ValueError` still catches a `ValueError`.
     """
     if isinstance(error, CrossgradError):
-        # Not through __init__, whose arguments a subclass may have changed.
-        renamed = type(error).__new__(type(error))
+        renamed = _blank(type(error))
         renamed.__dict__.update(vars(error))
         renamed.args = (f"{context}: {error}",)
         if isinstance(renamed, ImportError):

@@ -107,15 +107,16 @@ def _resolve(caller: pluggy.HookCaller, defaults: object) -> Callable[..., Any]:
     """Skip pluggy, whose calls cost several microseconds, wherever there is nothing to dispatch."""
     assert caller.spec is not None
     names = caller.spec.argnames
-    default = getattr(defaults, caller.name, None)
-    others = [each for each in caller.get_hookimpls() if each.plugin is not defaults]
+    implementations = caller.get_hookimpls()
+    default = next((_direct(each, names) for each in implementations if each.plugin is defaults), None)
+    others = [each for each in implementations if each.plugin is not defaults]
     if not others:
         return default or (lambda *args: None)
     only = others[0]
     if len(others) > 1 or only.wrapper or only.hookwrapper:
         return lambda *args: caller(**dict(zip(names, args, strict=True)))
 
-    function = only.function if only.argnames == names else _picking(only, names)
+    function = _direct(only, names)
     if default is None:
         return function
 
@@ -126,7 +127,9 @@ def _resolve(caller: pluggy.HookCaller, defaults: object) -> Callable[..., Any]:
     return call
 
 
-def _picking(implementation: pluggy.HookImpl, names: tuple[str, ...]) -> Callable[..., Any]:
+def _direct(implementation: pluggy.HookImpl, names: tuple[str, ...]) -> Callable[..., Any]:
+    if implementation.argnames == names:
+        return implementation.function
     positions = [names.index(name) for name in implementation.argnames]
     return lambda *args: implementation.function(*[args[position] for position in positions])
 

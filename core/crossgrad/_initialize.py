@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ._arrays import is_differentiable, on_host
+from ._boundary import detached_copy
 from ._contract import Widths
 from ._convert import export, export_tree
 from ._converters import default_convert_inputs
@@ -62,6 +63,11 @@ def initialize(models: list[tuple[str, Model]], X: Any, Y: Any, hints: Widths = 
         except Exception as error:
             raise with_context(error, f"cannot initialize {layer.label(prefix)}") from error
         if has_sample:
-            X = model._run(X, Pass(train=False, record=False), prefix)[0]
+            run = Pass(train=False, record=False)
+            run.remember_state(layer)  # a stateful RNN moves its state in inference too
+            try:
+                X = detached_copy(model._run(X, run, prefix)[0])
+            finally:
+                run.restore_state()
         widths = layer.hooks.get_widths(layer.handle)
         width = widths.n_out or (width if widths.preserved else None)

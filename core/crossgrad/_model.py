@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from typing import Any, Literal, Self
 
+import numpy as np
+
 from . import _initialize, _reshape, _update, _variables
 from ._arrays import NDArray
 from ._boundary import Caller
@@ -21,7 +23,7 @@ from ._devices import parse_device
 from ._errors import ArgumentTypeError, StateError, with_context
 from ._layer import Layer, Options
 from ._optimizers import Averages, Optimizer, checked_count
-from ._passes import Backward, Pass, run_layer
+from ._passes import Backward, Pass, predict_array, run_layer
 from ._scaler import GradScaler
 from ._wrap import make_layer
 
@@ -149,6 +151,14 @@ class Model:
             for link in layer.links:
                 link.publish()
 
+    def _is_plain(self) -> bool:
+        """Return whether this is one layer, with no converter and no host."""
+        return (
+            self.convert_inputs is default_convert_inputs
+            and self.convert_outputs is default_convert_outputs
+            and not self._layer.links
+        )
+
     def _run(self, X: Any, run: Pass, prefix: str) -> tuple[Any, Backward | None]:
         """Return the output in whatever framework made it, not yet copied, and its backward function."""
         if self.convert_inputs is default_convert_inputs and self.convert_outputs is default_convert_outputs:
@@ -173,6 +183,10 @@ class Model:
 
     def predict(self, X: Any) -> Any:
         """Return the output in inference mode, in the kind of array that went in."""
+        if type(X) is np.ndarray and self._is_plain():
+            Y = predict_array(self._layer, X)
+            if Y is not None:
+                return Y
         self._synced()
         return Caller(X).outputs(self._run(X, Pass(False, False), "")[0])
 

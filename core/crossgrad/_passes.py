@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import Portable, is_differentiable, is_float, on_host, private_copy
+from ._arrays import NDArray, Portable, is_differentiable, is_float, on_host, private_copy
 from ._contract import Placement, Wanted
 from ._convert import admit, export, export_named, export_tree
 from ._errors import ShapeError, StateError, with_context
 from ._layer import Layer
 from ._scaler import GradScaler
-from ._tree import Structure, flatten, show_path
+from ._tree import ONE_ARGUMENT, ONE_ARRAY, Structure, flatten, show_path
 from ._weights import tick
 
 Backward = Callable[[Any], Any]
@@ -55,6 +55,12 @@ class Pass:
         self.states: list[tuple[Layer, dict[str, Portable]]] = []
         self.grads: list[tuple[Layer, dict[str, Any]]] = []
         self.overflowed: list[Layer] = []
+
+    def remember_state(self, layer: Layer) -> None:
+        if state := layer.variables().state:
+            plugin = layer.framework.plugin
+            exported = export_named(state).items()
+            self.states.append((layer, {name: private_copy(a, a.dtype, plugin) for name, a in exported}))
 
     def restore_state(self) -> None:
         """Put back the running statistics that the forward pass has moved."""
@@ -105,9 +111,32 @@ def admit_inputs(
     return admit(exported, layer.framework, device, private, dtypes), call
 
 
-def _describe(exported: Sequence[Portable]) -> str:
-    shown = [f"{array.dtype} {array.shape}" for array in exported[:4]]
-    return ", ".join(shown + ["..."] * (len(exported) > 4)) or "no arrays"
+def _failure(error: Exception, layer: Layer, prefix: str, exported: Sequence[Portable]) -> Exception:
+    shown = [f"{array.dtype} {array.shape}" for array in exported[:4]] + ["..."] * (len(exported) > 4)
+    advice = "Check that this layer takes such an input: the model's, or the previous layer's output."
+    return with_context(error, f"{layer.label(prefix)} failed on {', '.join(shown) or 'no arrays'}", advice)
+
+
+def predict_array(layer: Layer, X: NDArray) -> Any:
+    """Do what `run_layer` and `Caller` would for one NumPy array, or return None if it needs more than a copy.
+
+    The general path takes longer than a small model's forward pass.
+    """
+    hooks, plugin = layer.hooks, layer.framework.plugin
+    try:
+        device, floats, _ = hooks.get_placement(layer.handle)
+        if X.dtype not in floats or layer.options.mixed_precision:
+            return None
+        ready = X.copy() if plugin.alignment == 1 else private_copy(X, X.dtype, plugin)
+        inputs = hooks.convert_inputs([ready], device, True)
+        with layer.lock:
+            outputs, structure, _ = hooks.forward(layer.handle, inputs, ONE_ARGUMENT, False, None, None)
+        exported = export_tree(outputs, structure, "Y")
+    except Exception as error:
+        raise _failure(error, layer, "", [X]) from error
+    if structure is ONE_ARRAY and type(exported[0]) is np.ndarray:
+        return exported[0].copy()
+    return structure.unflatten([np.array(on_host(array), order="C") for array in exported])
 
 
 def run_layer(layer: Layer, X: Any, run: Pass, prefix: str) -> tuple[Any, Backward | None]:
@@ -127,7 +156,11 @@ def run_layer(layer: Layer, X: Any, run: Pass, prefix: str) -> tuple[Any, Backwa
             wanted = Wanted(tuple([flows and is_differentiable(a.dtype) for a in exported]), run.weight_grads)
         with layer.lock:
             if run.record or run.train:
-                _prepare(layer, run, prefix)
+                run.layers.append((prefix, layer))
+                if run.train:
+                    run.remember_state(layer)
+                else:
+                    layer.variables()  # check_fresh needs the current weights
             outputs, output_structure, residuals = hooks.forward(
                 handle, inputs, call, run.train, wanted, precision
             )
@@ -136,8 +169,7 @@ def run_layer(layer: Layer, X: Any, run: Pass, prefix: str) -> tuple[Any, Backwa
             return Y, None
         specs = [(a.shape, a.dtype) for a in export_tree(outputs, output_structure, "Y")]
     except Exception as error:
-        advice = "Check that this layer takes such an input: the model's, or the previous layer's output."
-        raise with_context(error, f"{layer.label(prefix)} failed on {_describe(exported)}", advice) from error
+        raise _failure(error, layer, prefix, exported) from error
     pending = [residuals]
 
     def backward(dY: Any) -> Any:
@@ -157,17 +189,6 @@ def run_layer(layer: Layer, X: Any, run: Pass, prefix: str) -> tuple[Any, Backwa
         return structure.mirror(input_grads)
 
     return Y, backward
-
-
-def _prepare(layer: Layer, run: Pass, prefix: str) -> None:
-    run.layers.append((prefix, layer))
-    state = layer.variables().state
-    if run.train and state:
-        plugin = layer.framework.plugin
-        copies = {
-            name: private_copy(array, array.dtype, plugin) for name, array in export_named(state).items()
-        }
-        run.states.append((layer, copies))
 
 
 def _admit_grads(

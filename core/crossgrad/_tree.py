@@ -236,7 +236,7 @@ class Structure:
         """Return the structure of the `ArgsKwargs` that this value stands for as a model's input."""
         node = self._node
         if node is None:
-            return _ONE_ARGUMENT
+            return ONE_ARGUMENT
         args, kwargs = _Branch("sequence", tuple, range(1), (node,)), _NO_KWARGS
         if type(node) is _Branch:
             if node.kind is ArgsKwargs:
@@ -265,7 +265,7 @@ def _call_node(args: _Branch, kwargs: _Branch) -> _Branch:
 _NO_ARGS = _Branch("sequence", tuple, range(0), ())
 _NO_KWARGS = _Branch("mapping", dict, (), ())
 ONE_ARRAY = Structure(None)
-_ONE_ARGUMENT = _OneArgument(_call_node(_Branch("sequence", tuple, range(1), (None,)), _NO_KWARGS), ONE_ARRAY)
+ONE_ARGUMENT = _OneArgument(_call_node(_Branch("sequence", tuple, range(1), (None,)), _NO_KWARGS), ONE_ARRAY)
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:

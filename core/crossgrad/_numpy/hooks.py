@@ -128,7 +128,7 @@ def backward(
 
 @hookimpl
 def get_variables(handle: NumpyHandle) -> Variables:
-    return Variables(handle.kernel.params, built=handle.kernel.built)
+    return Variables(handle.kernel.params, owners=handle.kernel.owners, built=handle.kernel.built)
 
 
 @hookimpl

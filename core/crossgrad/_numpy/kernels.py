@@ -20,11 +20,16 @@ Gradient = Callable[[Any], tuple[Any, dict[str, Any]]]
 generator = np.random.default_rng()
 
 
+class Owner:
+    """Stands for one weight, whose array is replaced in every step."""
+
+
 class Kernel:
     """The native object of a built-in layer."""
 
     def __init__(self) -> None:
         self.params: dict[str, Any] = {}
+        self.owners: dict[str, Owner] | None = None
         self.device = "cpu"
         self.widths = Widths(preserved=True)
 
@@ -65,6 +70,7 @@ class LinearKernel(Kernel):
         n_in, n_out = self.widths.n_in or widths.n_in, self.widths.n_out or widths.n_out
         if n_in and n_out and not self.built:
             self.params = {name: self.place(array) for name, array in self._fresh(n_in, n_out).items()}
+            self.owners = {name: Owner() for name in self.params}
             self.widths = Widths(n_in, n_out)
 
     def resize(self, side: Side, width: int) -> None:

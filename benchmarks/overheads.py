@@ -13,8 +13,12 @@ import crossgrad as cg
 from crossgrad.plugin import aligned_empty
 
 
-def extra(times, unit):
-    return spread([(a - b) * unit for a, b in zip(times["crossgrad"], times["baseline"], strict=True)], 1)
+def added(work, times, unit, target):
+    scale = {"µs": 1e6, "ms": 1e3}[unit]
+    extra = spread([(a - b) * scale for a, b in zip(times["crossgrad"], times["baseline"], strict=True)], 1)
+    print(
+        f"| {work} | {statistics.median(times['baseline']) * scale:.1f} {unit} | {extra} {unit} | {target} |"
+    )
 
 
 def conversion(name, array, framework, raw):
@@ -22,9 +26,7 @@ def conversion(name, array, framework, raw):
         {"baseline": lambda: raw(array), "crossgrad": lambda: cg.convert(array, framework)}, 15, 0.005
     )
     assert np.shares_memory(cg.convert(cg.convert(array, framework), "numpy"), cg.convert(array, "numpy"))
-    print(
-        f"| convert {name} | {statistics.median(times['baseline']) * 1e6:.1f} µs | {extra(times, 1e6)} µs | 5 |"
-    )
+    added(f"convert {name}", times, "µs", "5 µs")
 
 
 def conversions():
@@ -49,14 +51,11 @@ def imports():
         code = f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
         return float(subprocess.check_output([sys.executable, "-c", code], stderr=subprocess.DEVNULL))
 
-    for module, rounds, target in (("crossgrad", 15, 60), ("thinc.api", 3, "")):
+    for module, rounds, target in (("crossgrad", 15, "60 ms"), ("thinc.api", 3, "")):
         if installed(module.partition(".")[0]):
             seconds(module)  # writes the bytecode
             baseline, ours = zip(*[(seconds("numpy"), seconds(module)) for _ in range(rounds)], strict=True)
-            times = {"baseline": baseline, "crossgrad": ours}
-            print(
-                f"| import {module} | {statistics.median(baseline) * 1e3:.0f} ms | {extra(times, 1e3)} ms | {target} |"
-            )
+            added(f"import {module}", {"baseline": baseline, "crossgrad": ours}, "ms", target)
 
 
 def training(model, X):
@@ -87,8 +86,11 @@ def main():
     imports()
     print("\n| step with | time for each | against 10 |\n|---|---|---|")
     X = np.ones((4, 8), "f")
-    chains = {n: cg.chain(*[torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8)) for _ in range(n)])
-              for n in (10, 100, 1000)}  # fmt: skip
+
+    def block():
+        return torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8))
+
+    chains = {n: cg.chain(*[block() for _ in range(n)]) for n in (10, 100, 1000)}
     scaling("chained torch layers", {n: training(model, X) for n, model in chains.items()})
     double = cg.wrap(lambda *arrays: [array * 2 for array in arrays], framework="torch")
     scaling("input arrays", {n: training(double, [X] * n) for n in (10, 100, 1000, 10_000)})

@@ -1,4 +1,4 @@
-"""A torch LSTM with carried state and a Gluon head name the last beep in a stream. Halfway, a new beep appears."""
+"""A torch LSTM with carried state and a Gluon head name the last beep. Halfway, a new beep appears."""
 
 import argparse
 
@@ -13,7 +13,7 @@ STREAMS, CHUNK, CHANNELS, HIDDEN = 32, 10, 4, 32
 
 
 class Streams:
-    """Noise with a rare beep on one channel. The last beep is often in an earlier chunk, so state must carry."""
+    """Noise with a rare beep on one channel. The last one is often in an earlier chunk."""
 
     def __init__(self):
         self.rng = np.random.default_rng(0)

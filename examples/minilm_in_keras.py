@@ -1,4 +1,4 @@
-"""Fine-tunes a torch sentence encoder under Keras's `fit`, with a Keras head and batches of varying length."""
+"""Fine-tunes a torch sentence encoder under Keras's `fit`, on batches of varying length."""
 
 import argparse
 

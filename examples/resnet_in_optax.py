@@ -1,4 +1,4 @@
-"""Trains the last block of a torch ResNet-50, and a JAX head, on handwritten digits in a jitted optax loop."""
+"""Trains the last block of a torch ResNet-50, and a JAX head, on digits in a jitted optax loop."""
 
 import argparse
 

@@ -99,7 +99,7 @@ def arrays(draw):
     if dtype.kind in "iufc" and draw(st.booleans()):
         dtype = dtype.newbyteorder()
     values = np.random.default_rng(draw(st.integers(0, 9))).normal(size=np.prod(shape, dtype=int) + 1) * 9
-    array = (values > 0 if dtype == bool else np.abs(values)).astype(dtype)[1:].reshape(shape)
+    array = (values > 0 if dtype.kind == "b" else np.abs(values)).astype(dtype)[1:].reshape(shape)
     array = array[(*(slice(None, None, draw(st.sampled_from([1, 1, -1, 2]))) for _ in shape), ...)]
     array = array.transpose(draw(st.permutations(range(len(shape)))))
     if draw(st.booleans()):

@@ -35,7 +35,8 @@ def shapes(model):
 class TestBuiltInLayers(Conformance):
     framework = "numpy"
     lacks = (
-        "functions", "batch_norm", "embedding", "freezing", "native_optimizer", "native_files", "mixed_precision",
+        "functions", "batch_norm", "embedding", "freezing", "native_optimizer", "native_files",
+        "mixed_precision",
     )  # fmt: skip
 
     def wrap(self, native, **options):

@@ -51,7 +51,7 @@ class Caller:
         """Return gradients with each array like the one it belongs to. `fill` turns None into zeros."""
         if not self.specs:  # such as a list of texts, whose gradient is whatever a converter says
             return tree if root == "dY" else self.outputs(tree)
-        results = []
+        results: list[Any] = []
         for grad, spec in zip(self.structure.match(tree, root), self.specs, strict=True):
             if spec is None or not is_differentiable(spec[3]) or (grad is None and not fill):
                 results.append(None)

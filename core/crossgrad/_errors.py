@@ -71,7 +71,7 @@ class WrappedError(CrossgradError):
 
 
 @functools.cache
-def _wrapped_type(builtin: type[Exception]) -> type[WrappedError]:
+def _wrapped_type(builtin: Any) -> type[WrappedError]:
     return type("WrappedError", (WrappedError, builtin), {"builtin": builtin, "__module__": "crossgrad"})
 
 
@@ -99,7 +99,7 @@ def with_context(error: Exception, context: str, advice: str = "") -> CrossgradE
         if isinstance(renamed, ImportError):
             renamed.msg = renamed.args[0]
         return renamed
-    builtin = next(
+    builtin: Any = next(
         kind
         for kind in type(error).__mro__
         if kind.__module__ == "builtins" and not issubclass(kind, UnicodeError | BaseExceptionGroup)

@@ -35,6 +35,13 @@ def _label_width(Y: Any) -> int | None:
     return labels.shape[1] if is_one_hot else int(labels.max()) + 1
 
 
+def outer_widths(models: list[tuple[str, Model]]) -> Widths:
+    """Return the widths of the outermost layers that decide their own."""
+    widths = [model._layer.hooks.get_widths(model._layer.handle) for _, model in models]
+    deciding = [each for each in widths if not each.preserved]
+    return Widths(deciding[0].n_in, deciding[-1].n_out) if deciding else widths[0]
+
+
 def initialize(models: list[tuple[str, Model]], X: Any, Y: Any, hints: Widths = _NO_HINTS) -> None:
     """Build the models in order. `hints` are the widths that an enclosing model suggests."""
     layers = [model._layer for _, model in models]

@@ -45,8 +45,8 @@ def cross_entropy(logits: Any, labels: Any) -> tuple[float, Any]:
     scores, targets = prediction.values, _targets(labels)
     if scores.ndim == 0 or targets.shape not in (scores.shape, scores.shape[:-1]):
         raise ShapeError(
-            f"logits of shape {scores.shape} need class numbers of shape {scores.shape[:-1]} or probabilities "
-            f"of shape {scores.shape}, not labels of shape {targets.shape}"
+            f"logits of shape {scores.shape} need class numbers of shape {scores.shape[:-1]} or "
+            f"probabilities of shape {scores.shape}, not labels of shape {targets.shape}"
         )
     classes = scores.shape[-1]
     rows = scores.reshape(-1, classes)

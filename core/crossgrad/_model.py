@@ -191,10 +191,10 @@ class Model:
         return Caller(X).outputs(self._run(X, Pass(False, False), "")[0])
 
     def begin_update(self, X: Any, train: bool = True) -> tuple[Any, Callable[[Any], Any]]:
-        """Return the output and `backprop`, which takes `dY`, adds to the weights' gradients and returns `dX`.
+        """Return the output in training mode, and `backprop`.
 
-        `backprop` may be called once, before the weights change. `train=False` gives gradients in
-        inference mode.
+        `backprop(dY)` adds to the weights' gradients and returns `dX`. It may be called once, before
+        the weights change. `train=False` gives gradients in inference mode.
         """
         self._synced()
         caller, run = Caller(X), Pass(bool(train), True)

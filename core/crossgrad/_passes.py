@@ -32,8 +32,8 @@ class Pass:
     """
 
     __slots__ = (
-        "grads", "input_grads", "layers", "loss_scale", "overflowed", "record", "scaled", "started_at", "states", "train",
-        "weight_grads",
+        "grads", "input_grads", "layers", "loss_scale", "overflowed", "record", "scaled", "started_at",
+        "states", "train", "weight_grads",
     )  # fmt: skip
 
     def __init__(
@@ -73,8 +73,9 @@ class Pass:
             for weight in layer.weights.values():
                 if weight.changed_at > self.started_at:
                     raise StateError(
-                        f"the weights of {layer.label(prefix)} were updated after begin_update, so this backprop "
-                        "is stale. Call backprop before finish_update or set_params, or run begin_update again."
+                        f"the weights of {layer.label(prefix)} were updated after begin_update, so this "
+                        "backprop is stale. Call backprop before finish_update or set_params, or run "
+                        "begin_update again."
                     )
 
     def commit(self) -> None:
@@ -118,7 +119,7 @@ def _failure(error: Exception, layer: Layer, prefix: str, exported: Sequence[Por
 
 
 def predict_array(layer: Layer, X: NDArray) -> Any:
-    """Do what `run_layer` and `Caller` would for one NumPy array, or return None if it needs more than a copy.
+    """Do what `run_layer` and `Caller` would for one NumPy array, or return None if that needs a cast.
 
     The general path takes longer than a small model's forward pass.
     """

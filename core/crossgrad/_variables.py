@@ -57,7 +57,8 @@ def require_built(layers: Layers, action: str) -> None:
     for prefix, layer in layers:
         if not layer.variables().built:
             raise StateError(
-                f"cannot {action}: {layer.label(prefix)} has no weights yet. Call model.initialize(X, Y) first."
+                f"cannot {action}: {layer.label(prefix)} has no weights yet. "
+                "Call model.initialize(X, Y) first."
             )
 
 
@@ -91,11 +92,12 @@ def check_assignments(layers: Layers, mapping: Any) -> list[tuple[Entry, Portabl
     entries = index.params | index.state
     assignments = []
     for name, value in mapping.items():
-        entry = entries.get(index.aliases.get(name, name))
+        entry = entries.get(index.aliases.get(name) or name)
         if entry is None:
             require_built(layers, f"set {name!r}")
             raise ArgumentError(
-                f"the model has no weight called {name!r}.{suggest(name, entries)} get_params() lists the names."
+                f"the model has no weight called {name!r}.{suggest(name, entries)} "
+                "get_params() lists the names."
             )
         new, old = export([value if is_array(value) else np.asarray(value), entry.array])
         if new.shape != old.shape:

@@ -30,8 +30,8 @@ def _candidates(native: Any, framework: str | None) -> list[Framework]:
         owners = model_owners(native)
         if owners and named not in owners:
             raise ArgumentTypeError(
-                f"a {type_name(native)} is a {owners[0].name} model, not a {framework} one. Leave `framework` "
-                f"out, or use cg.embed(model, {framework!r}) to get a {framework} layer."
+                f"a {type_name(native)} is a {owners[0].name} model, not a {framework} one. Leave "
+                f"`framework` out, or use cg.embed(model, {framework!r}) to get a {framework} layer."
             )
         return [named]
     owners = model_owners(native)

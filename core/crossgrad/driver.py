@@ -16,7 +16,7 @@ from ._contract import NativeOptimizer, Variables, Wanted, Widths
 from ._convert import export, export_named
 from ._defaults import numpy_stepper
 from ._errors import NotSupportedError
-from ._initialize import initialize
+from ._initialize import initialize, outer_widths
 from ._layer import Layer
 from ._model import Model
 from ._passes import Pass, add_grads
@@ -139,9 +139,7 @@ class Driver:
 
     def get_widths(self) -> Widths:
         """Return the widths of the outermost layers that decide their own."""
-        widths = [leaf._layer.hooks.get_widths(leaf._layer.handle) for _, leaf in self.model._leaves()]
-        deciding = [each for each in widths if not each.preserved]
-        return Widths(deciding[0].n_in, deciding[-1].n_out) if deciding else widths[0]
+        return outer_widths(self.model._leaves())
 
     def initialize(self, X: Any, widths: Widths) -> None:
         """Build what is lazy, from a sample, which may be None, and the neighbours' widths."""

@@ -318,4 +318,4 @@ def array_ops() -> Any:
 
 @_hookspec
 def demo_stage(n_in: int, n_out: int) -> Any:
-    """Return a small native model, a hidden layer with its activation, for `crossgrad demo`."""
+    """Return a small native model or `Model`, a hidden layer with its activation, for `crossgrad demo`."""

@@ -28,7 +28,7 @@ def as_model(layer):
 
 
 def dense_values(framework, named):
-    """Return one dense layer's `get_params()` or `get_grads()` as `(weight, bias)`, laid out as `dense` takes them."""
+    """Return a dense layer's `get_params()` or `get_grads()` as the `(weight, bias)` that `dense` takes."""
     bias, weight = sorted(named.values(), key=np.ndim)
     return (weight if framework in ("tensorflow", "jax") else weight.T), bias
 

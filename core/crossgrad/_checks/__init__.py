@@ -1,6 +1,6 @@
 """Tools that tell users whether a model is right."""
 
-from .compare import compare
+from .comparison import compare
 from .gradients import check_gradients
 from .report import Finding, Report
 

@@ -169,7 +169,7 @@ class ModelKit(Kit):
         return wrap(native, framework=self.framework, device=self.device, **options)
 
     def dense(self, weight: NDArray, bias: NDArray) -> Any:
-        """Return `x -> tanh(x @ weight + bias)`, starting from these values. It may store `weight` transposed."""
+        """Return `x -> tanh(x @ weight + bias)`, with these values. It may store `weight` transposed."""
         raise NotImplementedError("supply `dense(self, weight, bias)`")
 
     def dropout(self) -> Any:

@@ -87,8 +87,9 @@ class TrainingChecks(ModelKit):
         dense, optimizer = self._dense(), (Adam if "eps" in settings else SGD)(_schedule, **settings)
         reference = Reference(dense, **settings)
         advice = (
-            f"create_optimizer departs from rule.apply for {name}. Check that epsilon is added after the bias "
-            "correction, that the learning rate is applied after momentum, and that each `step` is read anew"
+            f"create_optimizer departs from rule.apply for {name}. Check that epsilon is added "
+            "after the bias correction, that the learning rate is applied after momentum, and that each "
+            "`step` is read anew"
         )
         for t in range(6):
             step(dense.model, optimizer, sample(5, 4, seed=t))

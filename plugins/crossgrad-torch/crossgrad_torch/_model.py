@@ -126,8 +126,9 @@ def _check_graph(handle: TorchHandle, outputs: list[Any], known: list[Any]) -> N
     handle.checked_for_strays = True
     if strays:
         warnings.warn(
-            f"This torch layer uses {strays} parameter(s) that are not its own, and they will not be trained or "
-            "saved. Register them in the module, pass them in `params`, or freeze them with requires_grad_(False).",
+            f"This torch layer uses {strays} parameter(s) that are not its own, and they will not be "
+            "trained or saved. Register them in the module, pass them in `params`, or freeze them with "
+            "requires_grad_(False).",
             CrossgradWarning,
             stacklevel=1,
         )

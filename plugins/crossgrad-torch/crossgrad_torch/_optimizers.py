@@ -131,7 +131,8 @@ class _NativeOptimizer:
 
     def get_state(self) -> dict[str, Any]:
         saved = self.optimizer.state_dict()
-        arrays, plain = {}, {}
+        arrays: dict[str, Any] = {}
+        plain: dict[str, Any] = {}
         for index, slots in saved["state"].items():
             for slot, value in slots.items():
                 (arrays if isinstance(value, torch.Tensor) else plain)[f"{self.names[index]}/{slot}"] = value
@@ -141,7 +142,9 @@ class _NativeOptimizer:
     def set_state(self, state: Mapping[str, NDArray]) -> None:
         settings = json.loads(state["settings"].tobytes())
         if settings["kind"] != self.kind:
-            raise CheckpointError(f"it holds the state of {settings['kind']!r}, and the layer has {self.kind!r}")
+            raise CheckpointError(
+                f"it holds the state of {settings['kind']!r}, and the layer has {self.kind!r}"
+            )
         tensors = convert(
             {key: array for key, array in state.items() if key != "settings"}, "torch", copy=True
         )

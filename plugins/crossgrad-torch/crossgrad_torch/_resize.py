@@ -45,8 +45,8 @@ def _outermost_linear(handle: TorchHandle, side: Side) -> nn.Linear:
     name, module = holders[0 if side == "input" else -1]
     if not isinstance(module, nn.Linear) or not isinstance(module.weight, nn.Parameter):
         raise NotSupportedError(
-            f"its {'first' if side == 'input' else 'last'} layer with weights, {name or 'the module'!r}, is a "
-            f"{type(module).__name__}, not a plain torch.nn.Linear"
+            f"its {'first' if side == 'input' else 'last'} layer with weights, {name or 'the module'!r}, "
+            f"is a {type(module).__name__}, not a plain torch.nn.Linear"
         )
     uses = [weight for _, weight in handle.root.named_parameters(remove_duplicate=False)]
     if any(sum(weight is own for weight in uses) > 1 for own in module.parameters()):

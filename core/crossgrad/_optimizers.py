@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ._errors import ArgumentError, ArgumentTypeError, CrossgradWarning, type_name, with_context
-from ._rules import AdamRule, SGDRule, Step
+from ._rules import AdamRule, SGDRule
 
 LearningRate = float | Callable[[int], float]
 
@@ -75,12 +75,6 @@ class Optimizer:
         except Exception as error:
             raise with_context(error, f"the learning-rate schedule failed at step {t}") from error
         return checked_number(f"the learning rate at step {t}", value)
-
-    def make_step(self, lr: float, grad_scale: float, updates: int) -> Step:
-        rule, shrink = self.rule, 1.0 - lr * self.weight_decay
-        if isinstance(rule, AdamRule):
-            return Step(lr, shrink, grad_scale, updates, 1.0 - rule.beta1**updates, 1.0 - rule.beta2**updates)
-        return Step(lr, shrink, grad_scale, updates)
 
     def __getstate__(self) -> dict[str, Any]:
         if self.has_state:

@@ -15,7 +15,7 @@ from ._defaults import numpy_stepper
 from ._errors import ArgumentTypeError, type_name, with_context
 from ._layer import Layer
 from ._optimizers import Optimizer
-from ._rules import AverageRule, Rule, Slots, Step, Stepper
+from ._rules import AdamRule, AverageRule, Rule, Slots, Step, Stepper
 from ._weights import Weight, mark_changed
 
 Layers = Sequence[tuple[str, Layer]]
@@ -105,12 +105,19 @@ def _step(layers: Layers, optimizer: Optimizer | None, t: int) -> None:
     for layer, stepper, slots, weights, group in shared:
         updates = slots[0].updates + 1
         with layer.lock:
-            stepper(group, optimizer.make_step(lr, grad_scale, updates))
+            stepper(group, _make_step(optimizer, lr, grad_scale, updates))
         for kept in slots:
             kept.updates = updates
         mark_changed(weights)
     for stepper in averages:
         stepper((), Step(1.0 - min(0.9999, (1 + t) / (10 + t))))
+
+
+def _make_step(optimizer: Optimizer, lr: float, grad_scale: float, updates: int) -> Step:
+    rule, shrink = optimizer.rule, 1.0 - lr * optimizer.weight_decay
+    if isinstance(rule, AdamRule):
+        return Step(lr, shrink, grad_scale, updates, 1.0 - rule.beta1**updates, 1.0 - rule.beta2**updates)
+    return Step(lr, shrink, grad_scale, updates)
 
 
 def _step_natively(prefix: str, layer: Layer, grads: dict[str, Any], grad_scale: float) -> None:

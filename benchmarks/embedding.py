@@ -102,7 +102,7 @@ def torch_in_jax(task):
 
 
 def main():
-    # With one thread, the baseline's pure_callback deadlocks on large arrays unless dispatch is synchronous.
+    # A precaution for the baseline, whose pure_callback can deadlock when dispatch is asynchronous.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     header()
     for work, make, target in (

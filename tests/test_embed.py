@@ -272,3 +272,39 @@ def test_a_host_must_be_a_framework_that_can_embed():
         cg.embed(cg.Relu(), np)
     with pytest.raises(cg.CrossgradError, match="torch"):
         cg.embed(cg.Relu(), "troch")
+
+
+def dropout(framework):
+    if framework == "torch":
+        import torch
+
+        return torch.nn.Dropout(0.5)
+    if framework == "tensorflow":
+        import keras
+
+        return keras.layers.Dropout(0.5)
+    if framework == "thinc":
+        import thinc.api
+
+        return thinc.api.Dropout(0.5)
+    from crossgrad_mxnet import import_mxnet
+
+    return import_mxnet().gluon.nn.Dropout(0.5)
+
+
+@pytest.mark.parametrize(("host", "guest"), cases(["torch", "tensorflow", "mxnet", "thinc"], ["jax"]))
+def test_a_key_decides_the_mask_of_both_passes_and_of_a_replay(host, guest):
+    import jax
+
+    ones = np.ones((5, 40), "f")
+    f = cg.embed(cg.wrap(dropout(guest)).initialize(ones), host)
+
+    @jax.jit
+    def masks(key):
+        output, pull = jax.vjp(lambda x: f.train(f.params, f.state, key, x)[0], ones)
+        return output, pull(ones)[0], pull(2 * ones)[0] / 2
+
+    first, other, again = (masks(jax.random.key(seed)) for seed in (1, 2, 1))
+    for mask in (*first, *again):
+        assert_array_equal(mask, first[0])
+    assert 0.3 < np.mean(first[0] != other[0]) < 0.7

@@ -14,6 +14,7 @@ from .._contract import Handle, Wanted, Widths
 from .._convert import admit, export_named
 from .._discovery import get_framework
 from .._errors import CrossgradError, ShapeError, StateError, with_context
+from .._initialize import outer_widths
 from .._layer import Layer
 from .._model import Model
 from .._tree import ArgsKwargs, Structure, flatten
@@ -122,9 +123,7 @@ class Guest:
     @property
     def widths(self) -> Widths:
         """The widths of the model's input and output, where its layers are sure of them."""
-        leaves = [model._layer for _, model in self.model._leaves()]
-        known = [w for w in (layer.hooks.get_widths(layer.handle) for layer in leaves) if not w.preserved]
-        return Widths(known[0].n_in, known[-1].n_out) if known else Widths(preserved=True)
+        return outer_widths(self.model._leaves())
 
     @functools.cached_property
     def names(self) -> dict[Layer, dict[str, str]]:

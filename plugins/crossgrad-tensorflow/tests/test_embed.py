@@ -187,16 +187,17 @@ def test_residuals_do_not_pile_up(run):
         x = tf.constant(X)
         with tf.GradientTape() as tape:
             tape.watch(x)
-            call(x)
+            y = call(x)
     gc.collect()
     assert 1 <= sum(ref() is not None for ref in kept) <= 2
+    close(tape.gradient(y, x), np.exp(X))
 
 
 def test_xla_and_export_say_what_to_do(tmp_path):
     net = hosting(cg.embed(cg.Linear(4, n_in=4), "tensorflow"))
     net(X)
     with pytest.raises(cg.NotSupportedError, match="jit_compile=False"):
-        tf.function(net, jit_compile=True)(X)
+        tf.function(net, jit_compile=True, autograph=False)(X)
     with pytest.warns(UserWarning, match="jit_compile"):
         net.compile("sgd", "mse", jit_compile=True)
     with pytest.raises(cg.NotSupportedError, match="save_weights"):

@@ -139,7 +139,8 @@ class JaxPrimitives(ArrayAPIPrimitives):
         return jax.random.gamma(_key(seed), alpha, dtype=alpha.dtype)
 
     abs = staticmethod(_abs)
-    relu, multiply, where, matmul = map(_compiled, (jax.nn.relu, jnp.multiply, jnp.where, jnp.matmul))
+    relu, multiply = _compiled(jax.nn.relu), _compiled(jnp.multiply)
+    where, matmul = _compiled(jnp.where), _compiled(jnp.matmul)
     reshape, concat = _compiled(jnp.reshape, 1), _compiled(jnp.concatenate, 1)
     sum, max = _compiled(_sum, 1, 2), _compiled(_max, 1, 2)
     sigmoid = staticmethod(jax.nn.sigmoid)

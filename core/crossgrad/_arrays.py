@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ._declaration import Plugin
+from ._errors import ConversionError
 
 NDArray = np.ndarray[Any, Any]
 DType = np.dtype[Any]
@@ -19,12 +22,15 @@ class DeviceArray(abc.ABC):
     """An array outside host memory, ready to cross by DLPack. A plugin subclasses it for its own.
 
     Attributes:
-        array: The framework's array. It is C-contiguous, or at least dense, and safe to export.
+        array: The framework's array, not a copy.
         shape: Its shape.
         dtype: Its dtype, as NumPy's.
         device: `"gpu:N"` or `"mps"`.
         writeable: False if a framework that borrows it must not write to it.
+        temporary: True for a copy that the core has made, which no caller can keep alive.
     """
+
+    temporary = False
 
     def __init__(self, array: Any, dtype: DType, device: str, writeable: bool = True) -> None:
         self.array = array
@@ -40,17 +46,64 @@ class DeviceArray(abc.ABC):
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.array.__dlpack_device__()
 
+    @property
+    def address(self) -> int | None:
+        """Where its first element is, or None if the framework does not say."""
+        return None
+
+    @property
+    def strides(self) -> tuple[int, ...] | None:
+        """Its strides in bytes, or None if the framework's arrays are always in C order."""
+        return None
+
+    @property
+    def stream(self) -> int | None:
+        """The CUDA stream that its framework now queues work on, 0 for the default. None if it is private."""
+        return None
+
+    def selected(self) -> contextlib.AbstractContextManager[Any]:
+        """Return a context in which its device is current. A `numpy_on_gpu` plugin needs this."""
+        return contextlib.nullcontext()
+
     @abc.abstractmethod
-    def astype(self, dtype: DType) -> DeviceArray:
-        """Return a new C-contiguous copy on the same device, which nothing else refers to."""
+    def astype(self, dtype: DType) -> Portable:
+        """Return a new C-contiguous copy that nothing else refers to, on the same device if that can hold it.
+
+        Raises:
+            ConversionError: The framework lacks the dtype.
+        """
 
     @abc.abstractmethod
     def to_numpy(self) -> NDArray:
-        """Return a copy in host memory."""
+        """Return a C-contiguous copy in host memory."""
 
     def can_lend(self, plugin: Plugin) -> bool:
         """Return whether that plugin's framework can borrow this buffer, given its layout."""
-        return plugin.strided and plugin.alignment == 1
+        if plugin.alignment > 1 and (self.address is None or self.address % plugin.alignment):
+            return False
+        strides, size = self.strides, self.dtype.itemsize
+        if strides is None:
+            return True
+        if plugin.strided:
+            return all(stride > 0 and stride % size == 0 for stride in strides)
+        # Exactly, since MXNet also checks the strides of axes of length 1.
+        return strides == tuple(size * math.prod(self.shape[axis + 1 :]) for axis in range(len(strides)))
+
+    def needs_own_copy(self, for_model: bool, stream: int | None = None) -> bool:
+        """Return whether another framework must copy this buffer, and wait for the copy, before releasing it.
+
+        A pool hands a released block straight to new work on its own stream. That would overwrite what
+        the borrower, which computes on `stream`, has yet to read.
+        """
+        return (for_model or self.temporary) and (stream is None or stream != self.stream)
+
+    def require_reach(self, framework: str, devices: Sequence[str]) -> None:
+        """Raise unless the array is on one of a framework's devices."""
+        if self.device not in devices:
+            raise ConversionError(
+                f"the array is on {self.device}, and {framework} has only {', '.join(devices)}. "
+                "Install a build of it for that device, or move the array to the CPU first."
+            )
 
 
 Portable = NDArray | DeviceArray
@@ -101,7 +154,10 @@ def aligned_empty(shape: tuple[int, ...], dtype: DType, alignment: int) -> NDArr
 def private_copy(array: Portable, dtype: DType, plugin: Plugin) -> Portable:
     """Return a copy that the plugin's framework can borrow."""
     if not isinstance(array, np.ndarray):
-        return array.astype(dtype)
+        array = array.astype(dtype)
+        if isinstance(array, DeviceArray):
+            array.temporary = True
+            return array
     if plugin.alignment == 1:
         return array.astype(dtype, "C")
     copy = aligned_empty(array.shape, dtype, plugin.alignment)

@@ -33,22 +33,24 @@ def move_layers(layers: Layers, device: str) -> None:
             require_device(layer.framework, device)
         except DeviceError as error:
             raise with_context(error, f"cannot move {layer.label(prefix)}") from None
-    moved: list[tuple[Layer, str]] = []
-    try:
-        for _, layer in layers:
-            if layer.device != device:
-                moved.append((layer, layer.device))
-                _move(layer, device)
-    except Exception as error:  # such as running out of memory half way
-        for layer, before in moved:
-            _move(layer, before)
-        raise with_context(error, f"cannot move {moved[-1][0].label()} to {device}") from error
+    # Decided first: a layer that shares weights with a moved one looks moved, though its gradients are not.
+    moves = [(layer, layer.device, _native_state(layer)) for _, layer in layers if layer.device != device]
+    for index, (layer, _, native_state) in enumerate(moves):
+        try:
+            _move(layer, device, native_state)
+        except Exception as error:  # such as running out of memory half way
+            for move in moves[: index + 1]:
+                _move(*move)
+            raise with_context(error, f"cannot move {layer.label()} to {device}") from error
 
 
-def _move(layer: Layer, device: str) -> None:
+def _native_state(layer: Layer) -> dict[str, Any] | None:
+    return numpy_copies(layer.native_optimizer.get_state()) if layer.native_optimizer else None
+
+
+def _move(layer: Layer, device: str, native_state: dict[str, Any] | None) -> None:
     layer.variables()
     before = layer.weights
-    native_state = numpy_copies(layer.native_optimizer.get_state()) if layer.native_optimizer else None
     layer.hooks.to_device(layer.handle, device)
     layer.variables()
     layer.steppers.clear()
@@ -99,7 +101,7 @@ def _resize(layer: Layer, side: Side, width: int, elsewhere: set[Weight]) -> Non
     before = layer.weights
     if elsewhere.intersection(before.values()):
         raise NotSupportedError("it shares weights with another layer of the chain")
-    native_state = numpy_copies(layer.native_optimizer.get_state()) if layer.native_optimizer else None
+    native_state = _native_state(layer)
     layer.hooks.resize(layer.handle, side, width)
     weights = export_named(layer.variables().params)
     layer.steppers.clear()

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from .._arithmetic import computing_beside
 from .._arrays import NDArray, Portable, is_float, on_host
 from .._contract import Handle, Placement, Side, Variables, Wanted, Widths
 from .._convert import admit, export
 from .._discovery import usable_frameworks
-from .._errors import ConversionError, NotSupportedError, PluginError, ShapeError, type_name
+from .._errors import ConversionError, DeviceError, NotSupportedError, PluginError, ShapeError, type_name
 from .._framework import Framework
 from .._params import FunctionParams
 from .._rules import AverageRule, Rule, Slots, Step, Stepper
@@ -84,8 +86,12 @@ def convert_inputs(arrays: Sequence[Portable], device: str | None, for_model: bo
     if device is None or device == "cpu":
         return [on_host(array) for array in arrays]
     stand_in = _stand_in()
-    assert stand_in is not None, "list_devices offers a GPU only with a stand-in"
-    return admit(arrays, stand_in, device, False)
+    if stand_in is None:
+        raise DeviceError(
+            f"NumPy's arrays cannot go to {device} without a plugin that stands in for them, such as "
+            "crossgrad-cupy. `crossgrad plugins` says why one does not load."
+        )
+    return admit(arrays, stand_in, device, False, for_model=for_model)
 
 
 @hookimpl
@@ -102,10 +108,12 @@ def forward(
     args, kwargs = structure.unflatten(inputs)
     if isinstance(handle.kernel, Function):
         params = () if handle.params is None else (handle.params,)
-        return *flatten(handle.native(*params, *args, **kwargs)), (None, wanted)
+        with computing_beside(inputs[0]) if inputs else contextlib.nullcontext():
+            return *flatten(handle.native(*params, *args, **kwargs)), (None, wanted)
     if kwargs or len(args) != 1 or len(inputs) != 1 or args[0] is not inputs[0]:
         raise ShapeError("it takes one array. Pick one out with `convert_outputs` on the layer before it.")
-    y, gradient = handle.kernel(inputs[0], train)
+    with computing_beside(inputs[0]):
+        y, gradient = handle.kernel(inputs[0], train)
     return [y], ONE_ARRAY, (gradient, wanted)
 
 
@@ -122,7 +130,8 @@ def backward(
             "NumPy cannot differentiate a function. Wrap it under a framework with autodiff; "
             "written with cg.get_ops(x), it runs in any."
         )
-    input_grad, weight_grads = gradient(grads[0])
+    with computing_beside(grads[0]):
+        input_grad, weight_grads = gradient(grads[0])
     return [input_grad if wanted.inputs[0] else None], weight_grads if wanted.weights else {}
 
 
@@ -173,8 +182,9 @@ def create_optimizer(
         for index, (name, kept) in enumerate(zip(names, slots, strict=True)):
             weight: Any = params[name]
             grad: Any = None if isinstance(rule, AverageRule) else grads[index]
-            new, arrays = rule.apply(weight, grad, [kept.arrays[slot] for slot in rule.slot_names], step)
-            params[name] = new.astype(weight.dtype, copy=False)
+            with computing_beside(weight):
+                new, arrays = rule.apply(weight, grad, [kept.arrays[slot] for slot in rule.slot_names], step)
+                params[name] = new.astype(weight.dtype, copy=False)
             kept.arrays.update(zip(rule.slot_names, arrays, strict=True))
 
     # The default computes in float32, where Adam's epsilon does not round to zero.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from crossgrad import ConversionError, DeviceError
-from crossgrad.plugin import DeviceArray, DType, NDArray, Plugin, Portable, hookimpl, is_float, type_name
+from crossgrad.plugin import DeviceArray, DType, NDArray, Portable, hookimpl, is_float, type_name
 
 from ._allocators import warn_of_two_pools
 from ._import import import_cupy_with_gpu
@@ -31,6 +31,21 @@ class CupyDeviceArray(DeviceArray):
     def __init__(self, array: Any) -> None:
         super().__init__(array, array.dtype, f"gpu:{array.device.id}")
 
+    @property
+    def address(self) -> int:
+        return self.array.data.ptr
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self.array.strides
+
+    @property
+    def stream(self) -> int:
+        return cupy.cuda.get_current_stream(self.array.device.id).ptr
+
+    def selected(self) -> Any:
+        return self.array.device
+
     def __dlpack__(self, **options: Any) -> Any:
         with self.array.device:
             return self.array.__dlpack__(**options)
@@ -43,12 +58,6 @@ class CupyDeviceArray(DeviceArray):
     def to_numpy(self) -> NDArray:
         with self.array.device:
             return self.array.get()
-
-    def can_lend(self, plugin: Plugin) -> bool:
-        array = self.array
-        # The flag ignores the strides of axes of length 1, and torch aborts on a negative one.
-        is_plain = array.flags.c_contiguous and all(stride > 0 for stride in array.strides)
-        return is_plain and array.data.ptr % plugin.alignment == 0
 
 
 def _export(array: Any) -> Portable:
@@ -81,10 +90,19 @@ def _import(array: Portable, device: str | None, for_model: bool) -> Any:
         if for_model:
             warn_of_two_pools()
         result = cupy.from_dlpack(array)  # gives the producer CuPy's current stream to order its work before
-    if device is None or device == array.device:
+    target = _gpu(device or array.device)
+    if target != result.device:
+        with result.device:  # CuPy copies on the target's stream, which waits for no other device's
+            result = cupy.asarray(result, order="C")
+            cupy.cuda.get_current_stream().synchronize()
+    elif isinstance(array, CupyDeviceArray) or not array.needs_own_copy(
+        for_model, cupy.cuda.get_current_stream(target.id).ptr
+    ):
         return result
-    with _gpu(device):
-        return result.copy()  # to the current device
+    with target:
+        copy = result.copy()  # to the current device
+        cupy.cuda.get_current_stream().synchronize()  # before `result` goes back to its pool
+    return copy
 
 
 @hookimpl

@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.dlpack
 import jax.numpy as jnp
 import numpy as np
 
 from crossgrad import ConversionError, DeviceError
-from crossgrad.plugin import DeviceArray, DType, NDArray, Plugin, Portable, hookimpl, is_differentiable
+from crossgrad.plugin import DeviceArray, DType, NDArray, Portable, hookimpl, is_differentiable
 
 # Up to this many elements, handing an array to or from `jit` costs more than copying it.
 SMALL = 8192
@@ -60,10 +61,11 @@ class JaxDeviceArray(DeviceArray):
             return JaxDeviceArray(jnp.array(self.array, dtype, copy=True), writeable=True)
 
     def to_numpy(self) -> NDArray:
-        return np.array(self.array)
+        return np.array(self.array, order="C")
 
-    def can_lend(self, plugin: Plugin) -> bool:
-        return self.array.unsafe_buffer_pointer() % plugin.alignment == 0
+    @property
+    def address(self) -> int:
+        return self.array.unsafe_buffer_pointer()
 
 
 class Slice:
@@ -110,7 +112,7 @@ def _check_plain(array: Any) -> None:
 
 @functools.cache
 def _only_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    return jax.default_backend() == "cpu" and not _gpus()
 
 
 def _export(array: jax.Array) -> Portable:
@@ -204,7 +206,10 @@ def _import(array: Portable, device: str | None, for_model: bool) -> jax.Array:
         elif isinstance(array, np.ndarray) or array.device == "mps" or device == "cpu":
             source = array if isinstance(array, np.ndarray) else array.to_numpy()
         else:
+            array.require_reach("JAX", list_devices())
             source = jax.dlpack.from_dlpack(array)  # passes JAX's stream to the producer
+            if array.needs_own_copy(for_model):
+                source = jnp.array(source, copy=True).block_until_ready()
         return jax.device_put(source, jax_device(device) if device else None).block_until_ready()
 
 

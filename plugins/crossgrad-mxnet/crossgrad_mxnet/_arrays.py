@@ -92,27 +92,35 @@ def as_gradient(array: Any) -> Any:
     return array
 
 
+def _address(array: Any) -> int | None:
+    address = ctypes.c_void_p()
+    # This call also turns oneDNN's blocked layouts into the plain one.
+    _check(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)))
+    return address.value
+
+
 class _Memory:
     """Shows an NDArray's host memory to NumPy, and keeps it alive."""
 
     __slots__ = ("__array_interface__", "array")
 
     def __init__(self, array: Any, shape: tuple[int, ...], dtype: DType) -> None:
-        address = ctypes.c_void_p()
-        # This call also turns oneDNN's blocked layouts into the plain one.
-        _check(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)))
         self.array = array
         self.__array_interface__ = {
             "version": 3,
             "shape": shape,
             "typestr": dtype.str,
-            "data": (address.value, not array.writable),
+            "data": (_address(array), not array.writable),
         }
 
 
 class MXNetDeviceArray(DeviceArray):
     def __init__(self, array: Any) -> None:
         super().__init__(array, dtype_of(array), device_name(array.ctx), array.writable)
+
+    @property
+    def address(self) -> int | None:
+        return _address(self.array)
 
     def __dlpack__(self, **options: Any) -> Any:
         if self.dtype == bool:
@@ -152,13 +160,14 @@ def _code_of(dtype: DType) -> int:
     return _CODES[dtype]
 
 
-def allocate(shape: tuple[int, ...], dtype: DType, lazily: bool = False) -> Any:
-    """Return an uninitialised array on the CPU. A lazy one takes no memory until it is written."""
+def allocate(shape: tuple[int, ...], dtype: DType, lazily: bool = False, context: Any = None) -> Any:
+    """Return an uninitialised array, by default on the CPU. A lazy one takes no memory until written."""
     if math.prod(shape) >= _MAX_SIZE:
         raise ConversionError(f"MXNet holds under 2**31 elements in an array, and this has shape {shape}")
     handle = ctypes.c_void_p()
     sizes = (ctypes.c_uint * len(shape))(*shape)
-    _check(_LIB.MXNDArrayCreateEx(sizes, len(shape), 1, 0, lazily, _code_of(dtype), ctypes.byref(handle)))
+    place = (1, 0) if context is None else (context.device_typeid, context.device_id)
+    _check(_LIB.MXNDArrayCreateEx(sizes, len(shape), *place, lazily, _code_of(dtype), ctypes.byref(handle)))
     return mx.nd.NDArray(handle)
 
 
@@ -177,7 +186,7 @@ def _from_device(array: DeviceArray, context: Any) -> Any:
     if isinstance(array, MXNetDeviceArray):
         return array.array.as_nd_ndarray().detach().as_in_context(context)
     if array.dtype == bool:  # MXNet's code for booleans is not DLPack's
-        return _from_device(array.astype(np.dtype(np.uint8)), context).astype(bool)
+        return _import(array.astype(np.dtype(np.uint8)), device_name(context), False).astype(bool)
     # MXNet's streams are blocking ones, so they run after what the legacy default stream waits for.
     borrowed = mx.nd.from_dlpack(array.__dlpack__(stream=_LEGACY_DEFAULT_STREAM))
     copy = borrowed.copyto(context)
@@ -193,10 +202,9 @@ def _import(array: Portable, device: str | None, for_model: bool) -> Any:
         with paused():
             return result.copyto(context_of(device))
     device = device or array.device
-    if device != "cpu" and device not in list_devices():
-        raise ConversionError(f"this build of MXNet cannot reach {device}. Move the array to the CPU first.")
-    if device == "cpu" or array.device not in list_devices():
+    if device == "cpu":
         return _import(array.to_numpy(), device, for_model)
+    array.require_reach("MXNet", list_devices())
     with paused():
         return _from_device(array, context_of(device))
 

@@ -41,7 +41,8 @@ def _is_state(name: str, parameter: Any) -> bool:
 
 def track(array: Any) -> Any:
     """Make an array a variable of MXNet's tape, with a gradient buffer that takes no memory until used."""
-    mx.autograd.mark_variables([array], [allocate(array.shape, dtype_of(array), lazily=True)])
+    buffer = allocate(array.shape, dtype_of(array), lazily=True, context=array.ctx)
+    mx.autograd.mark_variables([array], [buffer])
     return array
 
 

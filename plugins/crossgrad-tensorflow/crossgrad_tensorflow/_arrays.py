@@ -43,6 +43,11 @@ def to_tf_dtype(dtype: DType) -> tf.DType:
     return found
 
 
+def _copy(tensor: tf.Tensor) -> tf.Tensor:
+    # Not DeepCopy, which has GPU kernels only for floats and int64, and would run on the CPU for the rest.
+    return tf.raw_ops.Snapshot(input=tensor)
+
+
 class TensorFlowDeviceArray(DeviceArray):
     def __init__(self, tensor: tf.Tensor) -> None:
         super().__init__(tensor, to_numpy_dtype(tensor.dtype), device_name(tensor.backing_device), False)
@@ -54,10 +59,12 @@ class TensorFlowDeviceArray(DeviceArray):
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CUDA, int(self.device.partition(":")[2])
 
-    def astype(self, dtype: DType) -> DeviceArray:
-        with tf.device(tf_device(self.device)):
-            copy = TensorFlowDeviceArray(tf.raw_ops.DeepCopy(x=tf.cast(self.array, to_tf_dtype(dtype))))
-        copy.writeable = True
+    def astype(self, dtype: DType) -> Portable:
+        with tf.init_scope(), tf.device(tf_device(self.device)):
+            tensor = _copy(self.array) if dtype == self.dtype else tf.cast(self.array, to_tf_dtype(dtype))
+        copy = _export(tensor)  # TensorFlow puts most int32 results in host memory
+        if isinstance(copy, DeviceArray):
+            copy.writeable = True
         return copy
 
     def to_numpy(self) -> NDArray:
@@ -105,27 +112,27 @@ def _borrow(array: NDArray) -> tf.Tensor:
     return _from_dlpack(array.__dlpack__())
 
 
-def _from_device(array: DeviceArray, for_model: bool) -> tf.Tensor:
+def _from_device(array: DeviceArray, device: str | None, for_model: bool) -> tf.Tensor:
     if isinstance(array, TensorFlowDeviceArray):
         return array.array
-    if array.device == "mps":
+    if array.device == "mps" or device == "cpu":  # this build of TensorFlow may have no CUDA
         return EagerTensor(array.to_numpy(), _CPU, to_tf_dtype(array.dtype).as_datatype_enum)
+    array.require_reach("TensorFlow", list_devices())
     capsule = array.__dlpack__()
     wait_for_gpu(array.__dlpack_device__()[1])
-    tensor = _from_dlpack(capsule)
-    if for_model:
-        # TensorFlow releases a buffer once its readers are queued, which is safe only for its own pool.
-        with tf.device(tensor.device):
-            borrowed, tensor = tensor, tf.raw_ops.DeepCopy(x=tensor)
+    borrowed = _from_dlpack(capsule)
+    if not array.needs_own_copy(for_model):
+        return borrowed
+    with tf.init_scope(), tf.device(borrowed.device):
+        copy = _copy(borrowed)
         tf.test.experimental.sync_devices()
-        del borrowed
-    return tensor
+    return copy
 
 
 def _moved(tensor: tf.Tensor, device: str) -> tf.Tensor:
     if device_name(tensor.backing_device) == device:
         return tensor
-    with tf.device(tf_device(device)):
+    with tf.init_scope(), tf.device(tf_device(device)):
         return tf.identity(tensor)
 
 
@@ -136,7 +143,9 @@ def convert_outputs(arrays: Sequence[Any]) -> list[Portable]:
 
 @hookimpl
 def convert_inputs(arrays: Sequence[Portable], device: str | None, for_model: bool) -> list[tf.Tensor]:
-    tensors = [_borrow(a) if isinstance(a, np.ndarray) else _from_device(a, for_model) for a in arrays]
+    tensors = [
+        _borrow(a) if isinstance(a, np.ndarray) else _from_device(a, device, for_model) for a in arrays
+    ]
     return tensors if device is None else [_moved(tensor, device) for tensor in tensors]
 
 

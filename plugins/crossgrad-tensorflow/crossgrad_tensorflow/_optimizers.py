@@ -163,8 +163,9 @@ def create_optimizer(
 def gradient_norm(arrays: Sequence[tf.Tensor]) -> float | None:
     if all(array.backing_device == _HOST for array in arrays):
         return None  # NumPy reads these in place, and is quicker than one eager operation each
-    sums = [tf.nn.l2_loss(tf.cast(tf.abs(array), tf.float64)) for array in arrays]
-    return math.sqrt(2 * float(tf.add_n(sums)))
+    with tf.init_scope(), tf.device(arrays[0].device):  # or it would all go to the first GPU
+        sums = [tf.nn.l2_loss(tf.cast(tf.abs(array), tf.float64)) for array in arrays]
+        return math.sqrt(2 * float(tf.add_n(sums)))
 
 
 class _NativeOptimizer:

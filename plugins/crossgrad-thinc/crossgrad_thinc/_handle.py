@@ -1,8 +1,11 @@
 """A wrapped Thinc model, and the names of its weights."""
 
+import contextlib
 import weakref
 from collections.abc import Iterator
 from typing import Any
+
+from thinc.compat import cupy
 
 from crossgrad import NotSupportedError
 from crossgrad.plugin import Handle, Variables
@@ -23,6 +26,11 @@ def walk(node: Node, prefix: str = "") -> Iterator[tuple[str, Node]]:
     yield prefix, node
     for index, child in enumerate(node.layers):
         yield from walk(child, f"{prefix}layers.{index}.")
+
+
+def on_gpu(index: int | None) -> contextlib.AbstractContextManager[Any]:
+    """Make a GPU current, since Thinc computes on whichever is. None stands for the CPU."""
+    return contextlib.nullcontext() if index is None else cupy.cuda.Device(index)
 
 
 class ThincHandle(Handle):
@@ -89,6 +97,15 @@ class ThincHandle(Handle):
     @property
     def built(self) -> bool:
         return self.initialized or not self._unset
+
+    def gpu_index(self) -> int | None:
+        """Return the GPU that the weights are on, or None for the CPU."""
+        ops = self.native.ops
+        if ops.device_type == "cpu":
+            return None
+        # Thinc's own calls leave `device_id` at 0, whichever GPU they choose.
+        weights = (node.get_param(key) for node, key in self.places.values() if node.has_param(key))
+        return next((weight.device.id for weight in weights), ops.device_id)
 
     def variables(self) -> Variables:
         self.refresh()

@@ -8,11 +8,11 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
-from thinc.api import Model, Relu
+from thinc.api import CupyOps, Model, NumpyOps, Relu
 from thinc.backends import ParamServer
 from thinc.compat import cupy, has_cupy_gpu
 
-from crossgrad import ArgumentTypeError, CrossgradWarning, NotSupportedError
+from crossgrad import ArgumentTypeError, CrossgradError, CrossgradWarning, NotSupportedError
 from crossgrad.plugin import (
     Compile,
     NDArray,
@@ -22,6 +22,7 @@ from crossgrad.plugin import (
     Variables,
     Wanted,
     Widths,
+    convert,
     flatten,
     hookimpl,
     is_array,
@@ -29,7 +30,7 @@ from crossgrad.plugin import (
     is_float,
 )
 
-from ._handle import Node, ThincHandle
+from ._handle import Node, ThincHandle, on_gpu
 
 
 class Residuals(NamedTuple):
@@ -61,7 +62,8 @@ def _build(handle: ThincHandle, X: Any, Y: Any) -> None:
     params = {(node, key): node.maybe_get_param(key) for node in handle.nodes for key in node.param_names}
     dims = [dict(node._dims) for node in handle.nodes]
     try:
-        handle.native.initialize(X=X, Y=Y)
+        with on_gpu(handle.gpu_index()):
+            handle.native.initialize(X=X, Y=Y)
     except BaseException:
         for node, before in zip(handle.nodes, dims, strict=True):
             node._dims = before
@@ -84,12 +86,13 @@ def initialize(
         return True
     ops, X, Y = handle.native.ops, None, None
     lazy = [node for node in handle.nodes if not all(map(node.has_param, node.param_names))]
-    if inputs is not None and structure is not None:
-        X = _argument(inputs, structure)
-    elif widths.n_in and any(node.has_dim("nI") is None for node in lazy):
-        X = ops.alloc2f(1, widths.n_in)
-    if widths.n_out and any(node.has_dim("nO") is None for node in lazy):
-        Y = ops.alloc2f(1, widths.n_out)
+    with on_gpu(handle.gpu_index()):
+        if inputs is not None and structure is not None:
+            X = _argument(inputs, structure)
+        elif widths.n_in and any(node.has_dim("nI") is None for node in lazy):
+            X = ops.alloc2f(1, widths.n_in)
+        if widths.n_out and any(node.has_dim("nO") is None for node in lazy):
+            Y = ops.alloc2f(1, widths.n_out)
     _build(handle, X, Y)
     return True
 
@@ -116,11 +119,12 @@ def forward(
     precision: Precision,
 ) -> tuple[list[Any], Structure, Residuals | None]:
     handle.refresh()
-    if not handle.built:
-        _build(handle, _argument([array.copy() for array in inputs], structure), None)
-    if wanted and not handle.warned:
-        _warn_of_softmax(handle)
-    Y, backprop = handle.native(_argument(inputs, structure), is_train=train)
+    with on_gpu(handle.gpu_index()):
+        if not handle.built:
+            _build(handle, _argument([array.copy() for array in inputs], structure), None)
+        if wanted and not handle.warned:
+            _warn_of_softmax(handle)
+        Y, backprop = handle.native(_argument(inputs, structure), is_train=train)
     outputs, output_structure = flatten(Y)
     return (
         outputs,
@@ -161,12 +165,12 @@ def backward(
     wanted = residuals.wanted
     if all(grad is None for grad in grads):
         return [None] * len(wanted.inputs), {}
-    # Thinc wants the whole of dY: zeros for no gradient, and a Ragged's own lengths.
-    filled = [
-        dy if dy is not None else handle.native.ops.xp.zeros_like(y) if is_differentiable(y.dtype) else y
-        for y, dy in zip(residuals.outputs, grads, strict=True)
-    ]
-    with _empty_gradients(handle.nodes):
+    with on_gpu(handle.gpu_index()), _empty_gradients(handle.nodes):
+        # Thinc wants the whole of dY: zeros for no gradient, and a Ragged's own lengths.
+        filled = [
+            dy if dy is not None else handle.native.ops.xp.zeros_like(y) if is_differentiable(y.dtype) else y
+            for y, dy in zip(residuals.outputs, grads, strict=True)
+        ]
         dX = residuals.backprop(residuals.output_structure.unflatten(filled))
         found = {
             name: node.get_grad(key).astype(node.get_param(key).dtype, copy=False)
@@ -198,35 +202,59 @@ def set_variables(handle: ThincHandle, values: Mapping[str, Any]) -> bool:
 
 @hookimpl
 def get_placement(handle: ThincHandle) -> Placement:
-    ops = handle.native.ops
     weights = [node.get_param(key) for node, key in handle.places.values() if node.has_param(key)]
     dtypes = tuple(dict.fromkeys(weight.dtype for weight in weights if is_float(weight.dtype)))
-    device = (
-        "cpu" if ops.device_type == "cpu" else f"gpu:{weights[0].device.id if weights else ops.device_id}"
-    )
+    index = handle.gpu_index()
+    device = "cpu" if index is None else f"gpu:{index}"
     return Placement(device, dtypes if dtypes or handle.built else (np.dtype(np.float32),))
 
 
 @hookimpl
 def list_devices() -> list[str]:
-    return [
-        "cpu",
-        *(f"gpu:{index}" for index in range(cupy.cuda.runtime.getDeviceCount() if has_cupy_gpu else 0)),
-    ]
+    if not has_cupy_gpu:
+        return ["cpu"]
+    try:
+        convert((), "cupy")  # only that plugin can pass CuPy's arrays in and out
+    except CrossgradError:
+        return ["cpu"]
+    return ["cpu", *(f"gpu:{index}" for index in range(cupy.cuda.runtime.getDeviceCount()))]
 
 
 @hookimpl
 def to_device(handle: ThincHandle, device: str) -> bool:
-    if device == "cpu":
-        handle.native.to_cpu()
-    else:
-        handle.native.to_gpu(int(device.removeprefix("gpu:")))
+    """Move as Thinc's `to_gpu` does, which would also cast weights to float32 and send shims to GPU 0."""
+    index = None if device == "cpu" else int(device.removeprefix("gpu:"))
+    ops: Any = NumpyOps() if index is None else CupyOps(device_id=index)
+    handle.refresh()
+
+    def moved(array: Any) -> Any:
+        if index is not None and not isinstance(array, np.ndarray):
+            # CuPy copies on the target's stream, which waits for no other device's.
+            array.device.synchronize()
+        copy = ops.asarray(array)
+        if index is not None:
+            copy.device.synchronize()  # before the source is released
+        return copy
+
+    with on_gpu(index):
+        for node in handle.nodes:
+            node.ops = ops
+            for key in node.param_names:
+                if node.has_param(key):
+                    node.set_param(key, moved(node.get_param(key)))
+                if node.has_grad(key):
+                    node.set_grad(key, moved(node.get_grad(key)))
+    for _, shim in handle.shims:
+        shim.to_device(ops.device_type, ops.device_id)
     return True
 
 
 @hookimpl
 def reseed(handle: ThincHandle, value: int) -> bool:
     np.random.seed(value)
+    if (index := handle.gpu_index()) is not None:
+        with on_gpu(index):
+            cupy.random.seed(value)
     return True
 
 

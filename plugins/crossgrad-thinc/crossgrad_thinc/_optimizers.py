@@ -1,15 +1,47 @@
-"""Thinc's own optimizers."""
+"""The shared rules on Thinc's own arrays, so that a GPU's stay there, and Thinc's own optimizers."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from thinc.api import Optimizer
 
 from crossgrad import CheckpointError
-from crossgrad.plugin import NDArray, hookimpl
+from crossgrad.plugin import NDArray, Rule, Slots, Step, Stepper, hookimpl
 
-from ._handle import ThincHandle
+from ._handle import ThincHandle, on_gpu
+
+
+@hookimpl
+def create_optimizer(
+    handle: ThincHandle, rule: Rule, names: Sequence[str], slots: Sequence[Slots]
+) -> Stepper | None:
+    params = handle.variables().params
+    if any(params[name].dtype.itemsize < 4 for name in names):
+        return None  # the default computes in float32, where Adam's epsilon does not round to zero
+
+    def stepper(grads: Sequence[Any], step: Step) -> None:
+        xp = handle.native.ops.xp
+        with on_gpu(handle.gpu_index()):
+            for index, (name, kept) in enumerate(zip(names, slots, strict=True)):
+                node, key = handle.places[name]
+                weight = node.get_param(key)
+                grad: Any = grads[index] if grads else None
+                new, arrays = rule.apply(weight, grad, [kept.arrays[slot] for slot in rule.slot_names], step)
+                new, *arrays = (xp.asarray(array, weight.dtype, "C") for array in (new, *arrays))
+                node.set_param(key, new)
+                kept.arrays.update(zip(rule.slot_names, arrays, strict=True))
+
+    return stepper
+
+
+@hookimpl
+def gradient_norm(arrays: Sequence[Any]) -> float | None:
+    if isinstance(arrays[0], np.ndarray | np.generic):
+        return None
+    with arrays[0].device:
+        return math.sqrt(sum(float((abs(array).astype(np.float64) ** 2).sum()) for array in arrays))
 
 
 class _NativeOptimizer:
@@ -49,9 +81,10 @@ class _NativeOptimizer:
             # Copies, since Thinc writes to both, and at least 1-D, since it takes their length.
             weight = node.get_param(key)
             shape = weight.shape or (1,)
-            moved, _ = self.optimizer(
-                (node.id, key), weight.copy().reshape(shape), grad.copy().reshape(shape)
-            )
+            with on_gpu(self.handle.gpu_index()):
+                moved, _ = self.optimizer(
+                    (node.id, key), weight.copy().reshape(shape), grad.copy().reshape(shape)
+                )
             node.set_param(key, moved.reshape(weight.shape))
         self._go_to(self.steps + 1)
 
@@ -63,9 +96,10 @@ class _NativeOptimizer:
                     value = table[node.id, key]
                     is_count = slot == "nr_update"
                     shape = node.get_param(key).shape  # Thinc keeps its moments flat
-                    state[f"{name}/{slot}"] = (
-                        np.array(value, np.int64) if is_count else value.reshape(shape).copy()
-                    )
+                    with on_gpu(self.handle.gpu_index()):
+                        state[f"{name}/{slot}"] = (
+                            np.array(value, np.int64) if is_count else value.reshape(shape).copy()
+                        )
         return state
 
     def set_state(self, state: Mapping[str, NDArray]) -> None:
@@ -85,7 +119,8 @@ class _NativeOptimizer:
                     table[node.id, key] = int(value)
                 else:
                     shape = value.shape if slot == "averages" and value.ndim else (-1,)
-                    table[node.id, key] = node.ops.asarray(value.reshape(shape).copy())
+                    with on_gpu(self.handle.gpu_index()):
+                        table[node.id, key] = node.ops.asarray(value.reshape(shape).copy())
         self._go_to(int(state["steps"]))
 
 

@@ -5,7 +5,7 @@ from thinc.api import Linear, chain, noop
 from crossgrad import NotSupportedError
 from crossgrad.plugin import Side, Widths, hookimpl, overlay, to_numpy
 
-from ._handle import Node, ThincHandle, walk
+from ._handle import Node, ThincHandle, on_gpu, walk
 
 _CHAIN = chain(noop(), noop())._func
 _WIDTH_KEEPERS = ("dropout", "noop", "softmax_activation", "sigmoid_activation", "logistic")
@@ -55,9 +55,9 @@ def resize(handle: ThincHandle, side: Side, width: int) -> bool:
     fresh = Linear(dims["nO"], dims["nI"]).initialize()
     for key in ("W", "b"):
         old = to_numpy(linear.get_param(key))
-        linear.set_param(
-            key, linear.ops.asarray(overlay(old, to_numpy(fresh.get_param(key)).astype(old.dtype)))
-        )
+        new = overlay(old, to_numpy(fresh.get_param(key)).astype(old.dtype))
+        with on_gpu(handle.gpu_index()):
+            linear.set_param(key, linear.ops.asarray(new))
     before = linear.get_dim(_DIMS[side])
     for node in (*above, linear):
         if node.maybe_get_dim(_DIMS[side]) == before:

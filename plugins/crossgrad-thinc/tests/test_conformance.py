@@ -115,3 +115,4 @@ class TestThinc(Conformance):
 @pytest.mark.gpu
 class TestThincOnGpu(TestThinc):
     device = "gpu"
+    lacks = (*TestThinc.lacks, "random_state")  # CuPy hides its generator's

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from crossgrad import ConversionError
-from crossgrad.plugin import DeviceArray, DType, NDArray, Plugin, Portable, hookimpl, numpy_dtype
+from crossgrad.plugin import DeviceArray, DType, NDArray, Portable, hookimpl, numpy_dtype
 
 _IS_CPU = operator.attrgetter("is_cpu")
 _SAME_WIDTH = {1: (torch.uint8, np.uint8), 2: (torch.int16, np.int16)}
@@ -44,7 +44,19 @@ def torch_device(name: str) -> torch.device:
 
 class TorchDeviceArray(DeviceArray):
     def __init__(self, tensor: torch.Tensor) -> None:
-        super().__init__(tensor.contiguous(), to_numpy_dtype(tensor.dtype), device_name(tensor.device))
+        super().__init__(tensor, to_numpy_dtype(tensor.dtype), device_name(tensor.device))
+
+    @property
+    def address(self) -> int:
+        return self.array.data_ptr()
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(stride * self.dtype.itemsize for stride in self.array.stride())
+
+    @property
+    def stream(self) -> int | None:
+        return torch.cuda.current_stream(self.array.device).cuda_stream if self.array.is_cuda else None
 
     def __dlpack__(self, **options: Any) -> Any:
         if not self.array.is_cuda:
@@ -53,13 +65,14 @@ class TorchDeviceArray(DeviceArray):
             return self.array.__dlpack__(**options)
 
     def astype(self, dtype: DType) -> DeviceArray:
-        return TorchDeviceArray(self.array.to(to_torch_dtype(dtype), copy=True))
+        if self.array.is_mps and dtype in (np.float64, np.complex128):
+            raise ConversionError(f"torch has no {dtype} on mps. Use 32 bits, or move the array to the CPU.")
+        with torch.inference_mode(False):  # tensors made in that mode can never enter a graph
+            copy = torch.empty(self.shape, dtype=to_torch_dtype(dtype), device=self.array.device)
+            return TorchDeviceArray(copy.copy_(self.array))
 
     def to_numpy(self) -> NDArray:
-        return _host_view(self.array.cpu())
-
-    def can_lend(self, plugin: Plugin) -> bool:
-        return self.array.data_ptr() % plugin.alignment == 0
+        return _host_view(self.array.contiguous().cpu())
 
 
 def _host_view(tensor: torch.Tensor) -> NDArray:
@@ -84,7 +97,22 @@ def _export(tensor: torch.Tensor) -> Portable:
     return _host_view(plain) if plain.is_cpu else TorchDeviceArray(plain)
 
 
-def _import(array: Portable) -> torch.Tensor:
+def _from_device(array: DeviceArray, device: str | None, for_model: bool) -> torch.Tensor:
+    if isinstance(array, TorchDeviceArray):
+        return array.array
+    if device == "cpu":  # this build of torch may have no CUDA
+        return _import(array.to_numpy(), device, for_model)
+    array.require_reach("torch", list_devices())
+    borrowed = torch.from_dlpack(array)  # gives the producer torch's current stream to order its work before
+    stream = torch.cuda.current_stream(borrowed.device)
+    if not array.needs_own_copy(for_model, stream.cuda_stream):
+        return borrowed
+    copy = borrowed.clone()
+    stream.synchronize()
+    return copy
+
+
+def _import(array: Portable, device: str | None, for_model: bool) -> torch.Tensor:
     if isinstance(array, np.ndarray):
         try:
             return torch.from_numpy(array)
@@ -92,7 +120,7 @@ def _import(array: Portable) -> torch.Tensor:
             dtype = to_torch_dtype(array.dtype)
             same_width = _SAME_WIDTH[array.itemsize][1] if array.itemsize < 4 else array.dtype.name
             return torch.from_numpy(array.view(same_width)).view(dtype)
-    return array.array if isinstance(array, TorchDeviceArray) else torch.from_dlpack(array)
+    return _from_device(array, device, for_model)
 
 
 @hookimpl
@@ -105,7 +133,7 @@ def convert_inputs(arrays: Sequence[Portable], device: str | None, for_model: bo
     if for_model and torch.is_inference_mode_enabled():
         with torch.inference_mode(False):  # tensors made in that mode can never enter a graph
             return convert_inputs(arrays, device, for_model)
-    tensors = list(map(_import, arrays))
+    tensors = [_import(array, device, for_model) for array in arrays]
     if device is None or (device == "cpu" and all(map(_IS_CPU, tensors))):
         return tensors
     return [tensor.to(torch_device(device)) for tensor in tensors]

@@ -40,7 +40,7 @@ class NumpyHandle(Handle):
         self.kernel = kernel
 
     @property
-    def params(self) -> Any:  # type: ignore[override]
+    def params(self) -> Any:
         return self.kernel.given.tree() if isinstance(self.kernel, Function) and self.kernel.given else None
 
 

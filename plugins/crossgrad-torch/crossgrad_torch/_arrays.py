@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from crossgrad import ConversionError
 from crossgrad.plugin import DeviceArray, DType, NDArray, Portable, hookimpl, numpy_dtype
@@ -103,7 +104,7 @@ def _from_device(array: DeviceArray, device: str | None, for_model: bool) -> tor
     if device == "cpu":  # this build of torch may have no CUDA
         return _import(array.to_numpy(), device, for_model)
     array.require_reach("torch", list_devices())
-    borrowed = torch.from_dlpack(array)  # gives the producer torch's current stream to order its work before
+    borrowed = from_dlpack(array)  # gives the producer torch's current stream to order its work before
     stream = torch.cuda.current_stream(borrowed.device)
     if not array.needs_own_copy(for_model, stream.cuda_stream):
         return borrowed

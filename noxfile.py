@@ -402,6 +402,8 @@ def gpu(session):
     modern = MATRIX["modern"]
     # TensorFlow and JAX would each take most of the memory for themselves.
     session.env.update(TF_FORCE_GPU_ALLOW_GROWTH="true", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    # Newer GPUs round float32 products to 10 bits by default, which the tests' tolerances do not allow.
+    session.env.update(NVIDIA_TF32_OVERRIDE="0", JAX_DEFAULT_MATMUL_PRECISION="highest")
     # The plugin asks for tensorflow-cpu, which would overwrite the CUDA build.
     overrides = Path(session.create_tmp(), "overrides.txt")
     overrides.write_text("tensorflow-cpu; sys_platform == 'never'\n")

@@ -83,7 +83,13 @@ def admit(
             # A read-only NumPy view may still change through its base, so only a device array is trusted.
             exposed = private and (isinstance(array, np.ndarray) or is_writeable(array))
             must_copy = exposed or obstacle_to_sharing(array, plugin) is not None
-        ready.append(private_copy(array, dtype, plugin) if must_copy else array)
+        try:
+            ready.append(private_copy(array, dtype, plugin) if must_copy else array)
+        except ConversionError:  # the framework of a device array lacks the dtype, so the receiver casts
+            if dtype == array.dtype:
+                raise
+            (received,) = export(admit([array], framework, device, False))
+            ready.append(private_copy(received, dtype, plugin))
     return framework.hooks.convert_inputs(ready, device, for_model)
 
 
@@ -152,7 +158,8 @@ def _require_shared(source: Any, before: Portable, after: Portable, target: Fram
         if isinstance(again, np.ndarray) and address_of(again) == address_of(before) == address_of(after):
             return
     elif not isinstance(before, np.ndarray) and not isinstance(after, np.ndarray) and obstacle is None:
-        return
+        if before.address == after.address or None in (before.address, after.address):
+            return
     raise ConversionError(
         f"a {type_name(source)} ({before.dtype}, shape {before.shape}) cannot be shared with {target.name}"
         f"{f' because {obstacle}' if obstacle else ''}. Pass copy=None to allow a copy."

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ._arithmetic import added, scaled
 from ._arrays import NDArray, Portable, is_differentiable, is_float, on_host, private_copy
 from ._contract import Placement, Wanted
 from ._convert import admit, export, export_named, export_tree
@@ -97,7 +98,7 @@ def add_grads(total: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
     # Never in place: frameworks hand out one array as the gradient of several things.
     if not total:
         return more
-    return total | {name: total[name] + grad if name in total else grad for name, grad in more.items()}
+    return total | {name: added(total[name], grad) if name in total else grad for name, grad in more.items()}
 
 
 def admit_inputs(
@@ -211,7 +212,7 @@ def _admit_grads(
     admitted = admit(exported, layer.framework, device, True, [specs[index][1] for index in given])
     result: list[Any] = [None] * len(grads)
     for index, grad in zip(given, admitted, strict=True):
-        result[index] = grad * scaler.scale if scaler else grad
+        result[index] = scaled(grad, scaler.scale) if scaler else grad
     return result
 
 
@@ -219,8 +220,8 @@ def _unscale(
     layer: Layer, input_grads: list[Any], weight_grads: dict[str, Any], scale: float, run: Pass
 ) -> tuple[list[Any], dict[str, Any]]:
     with np.errstate(invalid="ignore", over="ignore"):
-        input_grads = [None if grad is None else grad * (1 / scale) for grad in input_grads]
-        weight_grads = {name: grad * (1 / scale) for name, grad in weight_grads.items()}
+        input_grads = [None if grad is None else scaled(grad, 1 / scale) for grad in input_grads]
+        weight_grads = {name: scaled(grad, 1 / scale) for name, grad in weight_grads.items()}
         every = [grad for grad in input_grads if grad is not None] + list(weight_grads.values())
         if not every or math.isfinite(layer.hooks.gradient_norm(every)):
             return input_grads, weight_grads

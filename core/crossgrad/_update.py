@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ._arithmetic import added, scaled
 from ._arrays import is_differentiable
 from ._contract import Variables
 from ._convert import admit, export, export_named
@@ -49,7 +50,7 @@ def _merge_tied(layers: Layers, grads: list[dict[str, Any]]) -> list[dict[str, A
         for name, weight in layer.weights.items():
             total, first_name = first.setdefault(weight, (into, name))
             if name in own:
-                total[first_name] = total[first_name] + own[name] if first_name in total else own[name]
+                total[first_name] = added(total[first_name], own[name]) if first_name in total else own[name]
     return merged
 
 
@@ -123,7 +124,7 @@ def _make_step(optimizer: Optimizer, lr: float, grad_scale: float, updates: int)
 def _step_natively(prefix: str, layer: Layer, grads: dict[str, Any], grad_scale: float) -> None:
     assert layer.native_optimizer is not None
     if grad_scale != 1.0:
-        grads = {name: grad * grad_scale for name, grad in grads.items()}
+        grads = {name: scaled(grad, grad_scale) for name, grad in grads.items()}
     try:
         with layer.lock:
             layer.native_optimizer.step(grads)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._arithmetic import added
 from .._arrays import NDArray, Portable, is_differentiable
 from .._chain import run_child
 from .._contract import Wanted
@@ -173,6 +174,6 @@ class Call:
                         f"{layer.label()} has gained {key!r} since it was embedded. Embed it again."
                     )
                 name = names[key]
-                totals[name] = totals[name] + grad if name in totals else grad
+                totals[name] = added(totals[name], grad) if name in totals else grad
         run.grads = []
         return inputs, dict(zip(totals, export(list(totals.values())), strict=True))

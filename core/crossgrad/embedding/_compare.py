@@ -38,7 +38,8 @@ def same(a: Portable, b: Portable) -> bool:
     if not isinstance(a, np.ndarray) and not isinstance(b, np.ndarray) and is_differentiable(a.dtype):
         framework = framework_of(a.array)
         (other,) = admit([b], framework, a.device, False)
-        return bool(framework.hooks.gradient_norm([a.array - other]) == 0)
+        with a.selected():
+            return bool(framework.hooks.gradient_norm([a.array - other]) == 0)
     a, b = on_host(a), on_host(b)
     if a.nbytes <= _SMALL:
         return a.tobytes() == b.tobytes()

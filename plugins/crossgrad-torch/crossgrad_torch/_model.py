@@ -24,6 +24,8 @@ from crossgrad.plugin import (
 from ._arrays import torch_device
 from ._handle import TorchHandle
 
+_HAS_MPS = torch.backends.mps.is_built()
+
 # The outputs, the inputs that want a gradient (or None), and the weights that do.
 Residuals = tuple[list[torch.Tensor], list[torch.Tensor | None], dict[str, torch.Tensor]]
 
@@ -37,7 +39,11 @@ def adapt(native: Any, params: Any, compile: Compile) -> TorchHandle | None:
 
 def _under_callers_modes() -> bool:
     # The public test takes a device type, and three calls of it show in a small model's time.
-    return torch.is_inference_mode_enabled() or torch._C._is_any_autocast_enabled()
+    return (
+        torch.is_inference_mode_enabled()
+        or torch._C._is_any_autocast_enabled()
+        or (_HAS_MPS and torch.is_autocast_enabled("mps"))  # which that one leaves out
+    )
 
 
 @contextlib.contextmanager

@@ -52,3 +52,8 @@ def test_the_gradient_is_the_kind_of_array_that_went_in(framework):
 def test_targets_that_do_not_fit_are_refused(loss, targets, message):
     with pytest.raises(cg.ArgumentError, match=message):
         loss(LOGITS, targets)
+
+
+def test_a_single_class_is_refused():
+    with pytest.raises(cg.ShapeError, match="one class"):
+        cg.cross_entropy(np.ones((3, 1)), np.ones((3, 1)))

@@ -180,6 +180,18 @@ def test_a_subclass_is_run_through_its_own_methods_in_a_chain():
     np.testing.assert_equal(model.get_grads()["0.bias"], [12, 12])
 
 
+def test_a_subclass_is_constructed_and_decides_the_next_layers_width():
+    class Repeating(cg.Model):
+        def __init__(self):
+            self.times = 2
+
+        def predict(self, X):
+            return np.tile(super().predict(X), self.times)
+
+    model = cg.chain(Repeating.wrap(cg.Relu().native), cg.Linear()).initialize(X, [0, 1, 2, 0, 1, 2])
+    assert shapes(model) == {"1.weight": (3, 8)}
+
+
 def test_a_backprop_that_fails_half_way_adds_no_gradient():
     model = cg.chain(cg.wrap(np.sin, framework="numpy"), cg.Linear(2))
     with pytest.raises(cg.NotSupportedError, match=r"layer 0 .*cannot differentiate"):
@@ -246,6 +258,7 @@ def test_a_native_error_keeps_its_kind_and_message_through_pickle():
         (lambda: cg.chain(cg.Relu(), 3), TypeError, "layer 1"),
         (lambda: cg.chain(), ValueError, "at least one"),
         (lambda: cg.chain(cg.Relu()).native, AttributeError, "layers"),
+        (lambda: setattr(cg.chain(cg.Relu()), "convert_inputs", print), AttributeError, "layers"),
         (lambda: cg.Linear(0), ValueError, "n_out"),
         (lambda: cg.Dropout(1), ValueError, "below 1"),
         (lambda: cg.Adam(-1), ValueError, "lr"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import textwrap
 from typing import Any
 
+from ._boundary import detached_copy
 from ._errors import ArgumentError, CrossgradError, NotSupportedError, with_context
 from ._layer import Layer
 from ._model import Model
@@ -26,6 +27,11 @@ class Chain(Model):
     @property
     def _layer(self) -> Layer:  # type: ignore[override]
         raise NotOneLayerError("a chain has no single native object or framework. Ask one of its `layers`.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("convert_inputs", "convert_outputs"):
+            raise NotOneLayerError(f"a chain has no {name} of its own. Set it on one of its `layers`.")
+        super().__setattr__(name, value)
 
     @property
     def name(self) -> str:
@@ -79,6 +85,7 @@ def as_model(native: Any) -> Model:
 
 def _run_overridden(model: Model, X: Any, run: Pass, prefix: str) -> tuple[Any, Backward | None]:
     """Run a subclass through the method that it overrides, collecting its gradients in this pass."""
+    X = detached_copy(X)
     if not run.record:
         return model.predict(X), None
     layers = [(prefix + own, layer) for own, layer in model._distinct_layers()]
@@ -90,7 +97,7 @@ def _run_overridden(model: Model, X: Any, run: Pass, prefix: str) -> tuple[Any, 
         try:
             for _, layer in layers:
                 layer.grads = {}
-            dX = backprop(dY)
+            dX = backprop(detached_copy(dY))
             run.grads += [(layer, layer.grads) for _, layer in layers]
             return dX
         finally:

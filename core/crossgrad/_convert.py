@@ -158,7 +158,8 @@ def _require_shared(source: Any, before: Portable, after: Portable, target: Fram
         if isinstance(again, np.ndarray) and address_of(again) == address_of(before) == address_of(after):
             return
     elif not isinstance(before, np.ndarray) and not isinstance(after, np.ndarray) and obstacle is None:
-        if before.address == after.address or None in (before.address, after.address):
+        addresses = {before.address, after.address}
+        if len(addresses) == 1 or None in addresses:
             return
     raise ConversionError(
         f"a {type_name(source)} ({before.dtype}, shape {before.shape}) cannot be shared with {target.name}"

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ._arrays import is_differentiable, on_host
 from ._boundary import detached_copy
 from ._contract import Widths
@@ -21,6 +23,8 @@ _NO_HINTS = Widths()
 
 def _label_width(Y: Any) -> int | None:
     """Return the output width that a sample of targets implies: their own, or the number of classes."""
+    if isinstance(Y, list) and all(isinstance(label, int) for label in Y):
+        Y = np.array(Y, int)
     if not is_array(Y):
         return None
     (targets,) = export([Y])
@@ -44,6 +48,8 @@ def outer_widths(models: list[tuple[str, Model]]) -> Widths:
 
 def initialize(models: list[tuple[str, Model]], X: Any, Y: Any, hints: Widths = _NO_HINTS) -> None:
     """Build the models in order. `hints` are the widths that an enclosing model suggests."""
+    from ._chain import run_child  # which imports this module, through Model
+
     layers = [model._layer for _, model in models]
     expected: list[int | None] = []
     width = _label_width(Y) or hints.n_out
@@ -73,7 +79,7 @@ def initialize(models: list[tuple[str, Model]], X: Any, Y: Any, hints: Widths = 
             run = Pass(train=False, record=False)
             run.remember_state(layer)  # a stateful RNN moves its state in inference too
             try:
-                X = detached_copy(model._run(X, run, prefix)[0])
+                X = detached_copy(run_child(model, X, run, prefix)[0])
             finally:
                 run.restore_state()
         widths = layer.hooks.get_widths(layer.handle)

@@ -68,6 +68,7 @@ class Layer:
         grads: The summed gradients that wait for `finish_update`, by name.
         overflowed: Whether a scaled gradient has overflowed since the last update.
         weights: The record of each weight, as of the last call of `variables`.
+        natively_held: What `weights` was when the native optimizer was made.
         steppers: For each optimizer, the steppers made so far.
         links: The hosts that this layer is embedded in.
     """
@@ -85,6 +86,7 @@ class Layer:
         self.links: list[HostLink] = []
         self.lock = threading.RLock()
         self.native_optimizer: NativeOptimizer | None = None
+        self.natively_held: dict[str, Weight] = {}
         self._owners: Mapping[str, object] | None = None
         self._default_scaler = GradScaler()
 
@@ -101,7 +103,10 @@ class Layer:
             if self.weights.keys() != variables.params.keys():
                 self.weights = {name: self.weights.get(name) or Weight() for name in variables.params}
         elif owners is not self._owners:
+            before = self.weights
             self.weights = {name: weight_of(owners[name]) for name in variables.params}
+            # A gradient belongs to its weight, not to whatever has taken that weight's name.
+            self.grads = {n: g for n, g in self.grads.items() if self.weights.get(n) is before.get(n)}
             self._owners = owners
         return variables
 
@@ -139,11 +144,14 @@ class Layer:
         """Return the layer's own optimizer, if it has one. Made late, since lazy weights must exist first."""
         if self.native_optimizer is None and self.options.optimizer is not None:
             try:
-                optimizer = self.options.optimizer(self.handle.native)
+                params = self.handle.params
+                optimizer = self.options.optimizer(self.handle.native if params is None else params)
             except Exception as error:
                 advice = "`optimizer=` takes a function from the native model to a native optimizer."
                 raise with_context(error, f"cannot create the optimizer of {self.label()}", advice) from error
             self.native_optimizer = self.hooks.adapt_optimizer(self.handle, optimizer)
+            self.variables()
+            self.natively_held = self.weights
         return self.native_optimizer
 
     def _settings(self) -> tuple[Any, ...]:

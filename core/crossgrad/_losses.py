@@ -49,6 +49,10 @@ def cross_entropy(logits: Any, labels: Any) -> tuple[float, Any]:
             f"probabilities of shape {scores.shape}, not labels of shape {targets.shape}"
         )
     classes = scores.shape[-1]
+    if classes == 1:
+        raise ShapeError(
+            f"logits of shape {scores.shape} have one class, whose loss is always 0. For yes or no, use two."
+        )
     rows = scores.reshape(-1, classes)
     shifted = rows - rows.max(axis=1, keepdims=True)
     grad = np.exp(shifted)

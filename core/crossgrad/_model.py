@@ -31,6 +31,10 @@ from ._wrap import make_layer
 class Model:
     """A trainable model in any framework. Make one with `cg.wrap` or `cg.chain`.
 
+    A subclass is made with its own `wrap`, which runs its `__init__` if that needs no arguments. A chain
+    runs a subclass's `predict` and `begin_update`, on the previous layer's kind of array, and no other
+    method that it overrides.
+
     Attributes:
         convert_inputs: The input converter in use.
         convert_outputs: The output converter in use.
@@ -73,8 +77,9 @@ class Model:
                 `ArgsKwargs` of gradients to `dX`.
             convert_outputs: `(model, (X, native_output), is_train) -> (Y, reverse)`, where `reverse`
                 maps `dY` to gradients shaped like the native output.
-            optimizer: A function from the native model to a native optimizer, which then steps this
-                layer in place of the shared rule. Clipping and averages still apply.
+            optimizer: A function from the native model, or from a function's `params`, to a native
+                optimizer. That then steps this layer in place of the shared rule. Clipping and
+                averages still apply.
             compile: `"auto"` traces where that pays and falls back to eager, True traces or raises,
                 and False runs eagerly.
             mixed_precision: `"float16"`, `"bfloat16"`, or True for float16 on a GPU and bfloat16 on a CPU.
@@ -89,6 +94,8 @@ class Model:
             )
         options = Options(compile, mixed_precision, grad_scaler, optimizer, serialize, deserialize)
         model = cls.__new__(cls)
+        if cls.__init__ is not Model.__init__ and _needs_no_arguments(cls):
+            cls.__init__(model)
         model._layer = make_layer(native, framework, name, params, options)
         for attribute, converter in (
             ("convert_inputs", convert_inputs),
@@ -216,6 +223,7 @@ class Model:
             run.grads, run.overflowed = [], []
             dX = pending[0](dY)  # type: ignore[misc]
             pending.clear()
+            run.check_overflow()
             dX = caller.gradients(None if run.overflowed else dX)
             run.commit()
             if run.states:
@@ -359,6 +367,14 @@ class Model:
 
 
 wrap = Model.wrap
+
+
+def _needs_no_arguments(kind: type) -> bool:
+    try:
+        inspect.signature(kind).bind()
+    except TypeError:
+        return False
+    return True
 
 
 def wrapper_for(framework: str) -> Callable[..., Model]:

@@ -34,7 +34,7 @@ class Pass:
 
     __slots__ = (
         "grads", "input_grads", "layers", "loss_scale", "overflowed", "record", "scaled", "started_at",
-        "states", "train", "weight_grads",
+        "states", "train", "weight_grads", "with_scalers",
     )  # fmt: skip
 
     def __init__(
@@ -56,18 +56,16 @@ class Pass:
         self.states: list[tuple[Layer, dict[str, Portable]]] = []
         self.grads: list[tuple[Layer, dict[str, Any]]] = []
         self.overflowed: list[Layer] = []
+        self.with_scalers: list[Layer] = []
 
     def remember_state(self, layer: Layer) -> None:
-        if state := layer.variables().state:
-            plugin = layer.framework.plugin
-            exported = export_named(state).items()
-            self.states.append((layer, {name: private_copy(a, a.dtype, plugin) for name, a in exported}))
+        if state := _copy_state(layer):
+            self.states.append((layer, state))
 
     def restore_state(self) -> None:
         """Put back the running statistics that the forward pass has moved."""
         for layer, before in reversed(self.states):
-            now = export_named(layer.variables().state)
-            layer.write({name: old for name, old in before.items() if name in now and _moved(old, now[name])})
+            _put_back(layer, before)
 
     def check_fresh(self) -> None:
         for prefix, layer in self.layers:
@@ -78,6 +76,14 @@ class Pass:
                         "backprop is stale. Call backprop before finish_update or set_params, or run "
                         "begin_update again."
                     )
+
+    def check_overflow(self) -> None:
+        """Notice an overflow in a scaled layer's output, which may show only in other layers' gradients."""
+        if self.with_scalers and not self.overflowed:
+            for layer, grads in self.grads:
+                if layer not in self.with_scalers and not _is_finite(layer, list(grads.values())):
+                    self.overflowed = self.with_scalers[:]
+                    return
 
     def commit(self) -> None:
         """Add this pass's gradients to the layers', now that nothing can fail."""
@@ -90,8 +96,29 @@ class Pass:
         self.grads = []
 
 
+def _copy_state(layer: Layer) -> dict[str, Portable]:
+    state = layer.variables().state
+    exported = export_named(state).items() if state else ()
+    return {name: private_copy(array, array.dtype, layer.framework.plugin) for name, array in exported}
+
+
+def _put_back(layer: Layer, state: dict[str, Portable]) -> None:
+    now = export_named(layer.variables().state)
+    layer.write({name: old for name, old in state.items() if name in now and _moved(old, now[name])})
+
+
 def _moved(before: Portable, after: Portable) -> bool:
     return before.shape == after.shape and on_host(before).tobytes() != on_host(after).tobytes()
+
+
+def _backward_with_state(layer: Layer, state: dict[str, Portable], *args: Any) -> Any:
+    """In inference mode a backward pass reads the running statistics, which may have moved since."""
+    current = _copy_state(layer)
+    try:
+        _put_back(layer, state)
+        return layer.hooks.backward(layer.handle, *args)
+    finally:
+        _put_back(layer, current)
 
 
 def add_grads(total: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
@@ -145,6 +172,7 @@ def run_layer(layer: Layer, X: Any, run: Pass, prefix: str) -> tuple[Any, Backwa
     """Return the layer's native output, not yet copied, and the function from its gradient to `X`'s."""
     hooks, handle, plugin = layer.hooks, layer.handle, layer.framework.plugin
     exported: list[Portable] = []
+    state_read = None
     try:
         arrays, structure = flatten(X)
         exported = export_tree(arrays, structure, "X")
@@ -162,7 +190,7 @@ def run_layer(layer: Layer, X: Any, run: Pass, prefix: str) -> tuple[Any, Backwa
                 if run.train:
                     run.remember_state(layer)
                 else:
-                    layer.variables()  # check_fresh needs the current weights
+                    state_read = _copy_state(layer)
             outputs, output_structure, residuals = hooks.forward(
                 handle, inputs, call, run.train, wanted, precision
             )
@@ -182,8 +210,13 @@ def run_layer(layer: Layer, X: Any, run: Pass, prefix: str) -> tuple[Any, Backwa
                 raise StateError("its backward pass has already run. Call begin_update again.")
             scale = scaler.scale if scaler else run.loss_scale
             with layer.lock:
-                input_grads, weight_grads = hooks.backward(handle, pending.pop(), grads, scale)
+                if state_read:
+                    found = _backward_with_state(layer, state_read, pending.pop(), grads, scale)
+                else:
+                    found = hooks.backward(handle, pending.pop(), grads, scale)
+            input_grads, weight_grads = found
             if scaler:
+                run.with_scalers.append(layer)
                 input_grads, weight_grads = _unscale(layer, input_grads, weight_grads, scale, run)
         except Exception as error:
             raise with_context(error, f"backprop failed in {layer.label(prefix)}") from error
@@ -216,6 +249,11 @@ def _admit_grads(
     return result
 
 
+def _is_finite(layer: Layer, grads: list[Any]) -> bool:
+    with np.errstate(invalid="ignore", over="ignore"):
+        return not grads or math.isfinite(layer.hooks.gradient_norm(grads))
+
+
 def _unscale(
     layer: Layer, input_grads: list[Any], weight_grads: dict[str, Any], scale: float, run: Pass
 ) -> tuple[list[Any], dict[str, Any]]:
@@ -223,7 +261,7 @@ def _unscale(
         input_grads = [None if grad is None else scaled(grad, 1 / scale) for grad in input_grads]
         weight_grads = {name: scaled(grad, 1 / scale) for name, grad in weight_grads.items()}
         every = [grad for grad in input_grads if grad is not None] + list(weight_grads.values())
-        if not every or math.isfinite(layer.hooks.gradient_norm(every)):
+        if _is_finite(layer, every):
             return input_grads, weight_grads
     run.overflowed.append(layer)
     return [None] * len(input_grads), {}

@@ -50,12 +50,12 @@ def _native_state(layer: Layer) -> dict[str, Any] | None:
 
 def _move(layer: Layer, device: str, native_state: dict[str, Any] | None) -> None:
     layer.variables()
-    before = layer.weights
+    before, grads = layer.weights, layer.grads
     layer.hooks.to_device(layer.handle, device)
     layer.variables()
     layer.steppers.clear()
     mark_changed([*before.values(), *layer.weights.values()])
-    layer.grads = layer.admit(export_named(layer.grads))
+    layer.grads = layer.admit(export_named(grads))
     for name, weight in layer.weights.items():
         _carry(before[name], weight, lambda array, slot: layer.admit(export_named({slot: array}))[slot])
     if native_state is not None:
@@ -70,10 +70,11 @@ def _rebuild_native_optimizer(layer: Layer, state: dict[str, Any]) -> None:
 
 
 def resize_model(layers: Layers, side: Side, width: int) -> None:
-    """Resize the outermost layer on that side that decides its own width."""
+    """Resize the outermost layer on that side that has weights."""
     ordered = reversed(layers) if side == "output" else layers
     for prefix, layer in ordered:
-        if layer.hooks.get_widths(layer.handle).preserved:
+        variables = layer.variables()
+        if variables.built and not variables.params:
             continue
         action = f"resize the {side} of {layer.label(prefix)}"
         require_built([(prefix, layer)], f"resize the {side}")
@@ -98,12 +99,13 @@ def _weights(layer: Layer) -> list[Weight]:
 
 def _resize(layer: Layer, side: Side, width: int, elsewhere: set[Weight]) -> None:
     shapes = {name: array.shape for name, array in export_named(layer.variables().params).items()}
-    before = layer.weights
+    before, grads = layer.weights, layer.grads
     if elsewhere.intersection(before.values()):
         raise NotSupportedError("it shares weights with another layer of the chain")
     native_state = _native_state(layer)
     layer.hooks.resize(layer.handle, side, width)
     weights = export_named(layer.variables().params)
+    layer.grads = grads
     layer.steppers.clear()
     mark_changed([*before.values(), *layer.weights.values()])
 

@@ -13,10 +13,11 @@ from ._arrays import is_differentiable
 from ._contract import Variables
 from ._convert import admit, export, export_named
 from ._defaults import numpy_stepper
-from ._errors import ArgumentTypeError, type_name, with_context
+from ._errors import ArgumentTypeError, StateError, type_name, with_context
 from ._layer import Layer
 from ._optimizers import Optimizer
 from ._rules import AdamRule, AverageRule, Rule, Slots, Step, Stepper
+from ._scaler import GradScaler
 from ._weights import Weight, mark_changed
 
 Layers = Sequence[tuple[str, Layer]]
@@ -63,13 +64,16 @@ def finish_update(layers: Layers, optimizer: Optimizer | None, t: int) -> None:
             "optimizer, use cg.wrap(native, optimizer=lambda native: ...)."
         )
     overflowed = any(layer.overflowed for _, layer in layers)
+    scalers: dict[GradScaler, bool] = {}
+    for _, layer in layers:
+        if scaler := layer.scaler:
+            # Default scalers back off together, since one overflow hides those of the layers before it.
+            backs_off = layer.overflowed or (overflowed and scaler is not layer.options.grad_scaler)
+            if backs_off or (layer.grads and not overflowed):
+                scalers[scaler] = backs_off
     if not overflowed:
         _step(layers, optimizer, t)
-    scalers = {}
     for _, layer in layers:
-        scaler = layer.scaler
-        if scaler and (layer.overflowed or (layer.grads and not overflowed)):
-            scalers[scaler] = layer.overflowed
         layer.grads, layer.overflowed = {}, False
     for scaler, its_overflow in scalers.items():
         scaler.update(its_overflow)
@@ -95,6 +99,7 @@ def _step(layers: Layers, optimizer: Optimizer | None, t: int) -> None:
         if optimizer and optimizer.keeps_averages:
             averages += _plan_averages(layer, current, optimizer, averaged)
         if own and layer.ensure_native_optimizer():
+            _require_held(prefix, layer, own)
             native.append((prefix, layer, own))
         elif own and optimizer:
             shared += [(layer, *plan) for plan in _plan(layer, current, own, optimizer)]
@@ -121,6 +126,15 @@ def _make_step(optimizer: Optimizer, lr: float, grad_scale: float, updates: int)
     return Step(lr, shrink, grad_scale, updates)
 
 
+def _require_held(prefix: str, layer: Layer, grads: dict[str, Any]) -> None:
+    for name in grads:
+        if layer.natively_held.get(name, layer.weights[name]) is not layer.weights[name]:
+            raise StateError(
+                f"{name!r} of {layer.label(prefix)} has been replaced, and the layer's native optimizer "
+                "holds the old weight. Wrap the model again, or use resize_output."
+            )
+
+
 def _step_natively(prefix: str, layer: Layer, grads: dict[str, Any], grad_scale: float) -> None:
     assert layer.native_optimizer is not None
     if grad_scale != 1.0:
@@ -131,6 +145,7 @@ def _step_natively(prefix: str, layer: Layer, grads: dict[str, Any], grad_scale:
     except Exception as error:
         raise with_context(error, f"the optimizer of {layer.label(prefix)} failed") from error
     mark_changed(layer.weights[name] for name in grads)
+    layer.grads = {}  # if another layer's optimizer fails, trying again must not step this one twice
 
 
 def _plan(

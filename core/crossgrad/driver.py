@@ -52,10 +52,6 @@ class Driver:
         self.model = model
         self._layers = model._distinct_layers()
         self.framework = "+".join(dict.fromkeys(layer.framework.name for _, layer in self._layers))
-        parts = [type(part) for part in (model, *(leaf for _, leaf in model._leaves()))]
-        self._overrides = any(
-            kind.predict is not Model.predict or kind.begin_update is not Model.begin_update for kind in parts
-        )
         self.customized = [
             option
             for option in ("optimizer", "serialize", "deserialize")
@@ -89,9 +85,8 @@ class Driver:
 
         That takes and returns what the `backward` hook does. Its lists follow `flatten`'s order.
         """
-        # In these two cases the core would lend the model the caller's arrays.
-        if self._overrides or (wanted is None and not self._layers[0][1].framework.plugin.mutable):
-            X = detached_copy(X)
+        if wanted is None and not self._layers[0][1].framework.plugin.mutable:
+            X = detached_copy(X)  # the core would lend the model the caller's arrays
         if wanted is None:
             return run_child(self.model, X, Pass(train, False), "")[0], None
         run = Pass(train, True, wanted.weights, any(wanted.inputs), scaled=False)
@@ -101,7 +96,7 @@ class Driver:
         def backward(grads: Sequence[Any], loss_scale: float) -> tuple[list[Any], dict[str, Any]]:
             assert reverse is not None
             run.loss_scale = loss_scale
-            dX = reverse(outputs.mirror(detached_copy(grads) if self._overrides else grads))
+            dX = reverse(outputs.mirror(grads))
             input_grads = inputs.match(dX, "dX") if any(wanted.inputs) else [None] * len(wanted.inputs)
             flagged = zip(input_grads, wanted.inputs, strict=True)
             return [grad if flag else None for grad, flag in flagged], self._summed(run.grads)

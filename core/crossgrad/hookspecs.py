@@ -55,7 +55,8 @@ def convert_inputs(arrays: Sequence[Portable], device: str | None, for_model: bo
     """Turn portable arrays into this framework's, with the same shapes, dtypes and values.
 
     The core has already copied whatever the `Plugin` declaration says cannot be borrowed, and
-    whatever must be private, so borrow the buffer. Raise `ConversionError`, naming the dtype, for
+    whatever must be private, so borrow the buffer. Copy another framework's `DeviceArray` if its
+    `needs_own_copy` says so. Raise `ConversionError`, naming the dtype, for
     one that the framework lacks.
 
     Args:

@@ -150,7 +150,8 @@ def _deserialize(prefix: str, layer: Layer, source: Source, undo: Undo) -> None:
         return
 
     layer.variables()
-    undo.add(assign, layer, undo.keep(layer.hooks.serialize(layer.handle)))
+    with warnings.catch_warnings(action="ignore", category=CrossgradWarning):  # of what only `function` loads
+        undo.add(assign, layer, undo.keep(layer.hooks.serialize(layer.handle)))
     label, before = f"the `deserialize` function of {layer.label(prefix)}", layer.handle.native
     old_weights = dict(layer.weights)
     mark_changed(old_weights.values())

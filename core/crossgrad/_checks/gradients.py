@@ -162,10 +162,10 @@ class _LayerCheck:
         across = {key: noise_like(self.point[key], self.rng) * sizes[key] for key in keys}
         spread = math.hypot(*(sizes[key] * float(np.linalg.norm(self.grads[key].ravel())) for key in keys))
         detail = ""
-        for direction, allowance in ((along, 0.0), (across, 2 * spread)):
+        for direction, allowance, share in ((along, 0.0, len(keys) ** -0.5), (across, 2 * spread, 1.0)):
             claimed = sum(_dot(self.grads[key], direction[key]) for key in keys)
             measured, doubt = self._slope(direction)
-            allowed = tolerance * max(abs(measured), allowance) + 2 * doubt + 1e-5 * self.magnitude
+            allowed = tolerance * share * max(abs(measured), allowance) + 2 * doubt + 1e-5 * self.magnitude
             figures = (
                 f"backprop gives a slope of {claimed:.4g}, finite differences {measured:.4g} ± {doubt:.1g}"
             )

@@ -197,6 +197,15 @@ class PassChecks(ModelKit):
         model.finish_update(SGD(0.1, weight_decay=0.5))
         _running_mean(model, 0.1 * X.mean(0), "the optimizer changed state: list it as `state`, not `params`")
 
+    def test_an_inference_mode_gradient_uses_the_statistics_of_its_own_pass(self) -> None:
+        model, X, dY = self._batch_norm(), sample(8, 4), sample(8, 4, seed=1)
+        expected = model.begin_update(X, train=False)[1](dY)
+        waiting = model.begin_update(X, train=False)[1]
+        model.begin_update(X * 9 + 3)[1](dY)
+        moved = model.get_state()
+        expect_close(waiting(dY), expected, "backward must see the state that set_variables has put back")
+        expect_same(model.get_state(), moved, "a backward pass in inference mode changed the statistics")
+
     def test_a_failed_chain_leaves_statistics_and_gradients_alone(self) -> None:
         norm = self._batch_norm()
         before = norm.get_state()

@@ -1,13 +1,14 @@
 """torch's own weights files."""
 
 import pickle
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from crossgrad import CheckpointError
+from crossgrad import CheckpointError, CrossgradWarning
 from crossgrad.plugin import hookimpl, type_name
 
 from ._handle import TorchHandle
@@ -53,6 +54,21 @@ def read_native(handle: TorchHandle, path: Path) -> Mapping[str, Any] | None:
         if all(name.startswith("module.") for name in own):
             return {f"module.{key}": value for key, value in loaded.items()}
     return loaded
+
+
+@hookimpl
+def serialize(handle: TorchHandle) -> None:
+    """Leave the work to the default, having warned of anything that it will miss."""
+    variables = handle.variables()
+    known = set(map(id, [*variables.params.values(), *variables.state.values()]))
+    missed = [key for key, value in handle.root.state_dict(keep_vars=True).items() if id(value) not in known]
+    if missed:
+        warnings.warn(
+            f"The module's state_dict also has {missed[:5]}, which are no parameters or buffers, and which "
+            "crossgrad does not save or load by itself. Use wrap(serialize=..., deserialize=...).",
+            CrossgradWarning,
+            stacklevel=1,
+        )
 
 
 @hookimpl

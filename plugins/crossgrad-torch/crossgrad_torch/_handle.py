@@ -72,6 +72,8 @@ class Parts:
 
     def set_mode(self, train: bool) -> Callable[[], None] | None:
         """Put every module in that mode. Return the function that undoes it, if anything changed."""
+        if train and self.modules[0].training:  # a root in train mode keeps its children's flags
+            return None
         flipped = [module for module in self.modules if module.training != train]
         if not flipped:
             return None

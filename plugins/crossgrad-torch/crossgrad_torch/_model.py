@@ -1,14 +1,12 @@
 """Running a module or function forward and backward, and reading and setting its variables."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from crossgrad import CrossgradWarning, NotSupportedError
 from crossgrad.plugin import (
     Compile,
     NDArray,
@@ -22,12 +20,13 @@ from crossgrad.plugin import (
 )
 
 from ._arrays import torch_device
+from ._graph import as_input, check_graph
 from ._handle import TorchHandle
 
 _HAS_MPS = torch.backends.mps.is_built()
 
-# The outputs, the inputs that want a gradient (or None), and the weights that do.
-Residuals = tuple[list[torch.Tensor], list[torch.Tensor | None], dict[str, torch.Tensor]]
+# The outputs, the inputs that want a gradient (or None), the weights that do, and the mode.
+Residuals = tuple[list[torch.Tensor], list[torch.Tensor | None], dict[str, torch.Tensor], bool]
 
 
 @hookimpl
@@ -83,14 +82,13 @@ def _forward(
     precision: Precision = None,
 ) -> tuple[list[Any], Structure, Residuals | None]:
     parts = handle.last_parts  # current, since get_placement runs before every forward
-    # A root in train mode keeps its children's flags.
-    restore_flags = None if train and handle.root.training else parts.set_mode(train)
+    restore_flags = parts.set_mode(train)
     grad_mode = torch.is_grad_enabled()
     try:
         torch._C._set_grad_enabled(wanted is not None)  # as torch.set_grad_enabled, less an object
         if wanted is not None:
             flags = zip(inputs, wanted.inputs, strict=True)
-            leaves = [x.requires_grad_() if flag else None for x, flag in flags]
+            leaves = [as_input(x) if flag else None for x, flag in flags]
             # torch refuses in-place operations on a leaf, and a model may start with one.
             inputs = [x.clone() if x.requires_grad else x for x in inputs]
         args, kwargs = structure.unflatten(inputs)
@@ -108,63 +106,40 @@ def _forward(
         return outputs, output_structure, None
     weights = (parts if parts.built else handle.parts()).weights
     if not handle.checked_for_strays:
-        _check_graph(handle, outputs, list(weights.values()))
-    return outputs, output_structure, (outputs, leaves, weights if wanted.weights else {})
-
-
-def _check_graph(handle: TorchHandle, outputs: list[Any], known: list[Any]) -> None:
-    """Look once for what would lose a gradient without a word."""
-    if not all(isinstance(output, torch.Tensor) for output in outputs):
-        raise NotSupportedError(
-            "it returned an array that is no torch tensor, so no gradient can pass through"
-        )
-    known_ids, seen, strays = set(map(id, known)), set(), 0
-    nodes = [output.grad_fn for output in outputs]
-    while nodes:
-        node = nodes.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            if type(node).__name__ == "CheckpointFunctionBackward":
-                raise NotSupportedError("reentrant checkpointing hides gradients. Pass use_reentrant=False.")
-            leaf = getattr(node, "variable", None)
-            strays += isinstance(leaf, nn.Parameter) and id(leaf) not in known_ids
-            nodes += [following for following, _ in node.next_functions]
-    handle.checked_for_strays = True
-    if strays:
-        warnings.warn(
-            f"This torch layer uses {strays} parameter(s) that are not its own, and they will not be "
-            "trained or saved. Register them in the module, pass them in `params`, or freeze them with "
-            "requires_grad_(False).",
-            CrossgradWarning,
-            stacklevel=1,
-        )
+        check_graph(outputs, [*weights.values(), *leaves])
+        handle.checked_for_strays = True
+    return outputs, output_structure, (outputs, leaves, weights if wanted.weights else {}, train)
 
 
 @hookimpl
 def backward(
     handle: TorchHandle, residuals: Residuals, grads: list[torch.Tensor | None], loss_scale: float
 ) -> tuple[list[Any], dict[str, Any]]:
-    if _under_callers_modes():
-        with _own_modes(handle, None):
+    # Activation checkpointing runs parts of the model again, which must be in the same mode.
+    restore_flags = handle.last_parts.set_mode(residuals[3])
+    try:
+        with _own_modes(handle, None) if _under_callers_modes() else contextlib.nullcontext():
             return _backward(residuals, grads)
-    return _backward(residuals, grads)
+    finally:
+        if restore_flags:
+            restore_flags()
 
 
 def _backward(residuals: Residuals, grads: list[torch.Tensor | None]) -> tuple[list[Any], dict[str, Any]]:
-    outputs, leaves, weights = residuals
+    outputs, leaves, weights, _ = residuals
     roots = [(y, dy) for y, dy in zip(outputs, grads, strict=True) if dy is not None and y.requires_grad]
     weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
     sources = [*weights.values(), *(leaf for leaf in leaves if leaf is not None)]
     if not roots or not sources:
         return [None] * len(leaves), {}
     ys, dys = zip(*roots, strict=True)
-    found = torch.autograd.grad(ys, sources, dys, allow_unused=True)
+    found: list[Any] = list(torch.autograd.grad(ys, sources, dys, allow_unused=True))
+    for index, grad in enumerate(found):
+        if grad is not None and (grad.is_sparse or grad._is_zerotensor()):  # the latter has no memory
+            found[index] = torch.zeros_like(sources[index]) + grad
     of_inputs = iter(found[len(weights) :])
-    return [None if leaf is None else next(of_inputs) for leaf in leaves], {
-        name: grad.to_dense() if grad.is_sparse else grad
-        for name, grad in zip(weights, found, strict=False)
-        if grad is not None
-    }
+    of_weights = {name: grad for name, grad in zip(weights, found, strict=False) if grad is not None}
+    return [None if leaf is None else next(of_inputs) for leaf in leaves], of_weights
 
 
 @hookimpl

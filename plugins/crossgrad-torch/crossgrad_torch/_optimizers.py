@@ -2,21 +2,29 @@
 
 import json
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from crossgrad import ArgumentError, CheckpointError
+from crossgrad import ArgumentError, CheckpointError, StateError
 from crossgrad.plugin import AdamRule, NDArray, Rule, SGDRule, Slots, Step, Stepper, convert, hookimpl
 
 from ._handle import TorchHandle
 from ._resize import copy_overlap
 
+_LAYOUT: Any = torch.Tensor.numel, torch.Tensor.stride, operator.attrgetter("dtype")
+
 
 def _laid_out_like(weight: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.stride() == weight.stride() else torch.empty_like(weight).copy_(tensor)
+    same = tensor.stride() == weight.stride() and tensor.dtype == weight.dtype
+    return tensor if same else torch.empty_like(weight).copy_(tensor)
+
+
+def _layouts(tensors: Sequence[torch.Tensor]) -> tuple[list[Any], ...]:
+    return tuple(list(map(read, tensors)) for read in _LAYOUT)
 
 
 class _Stepper:
@@ -24,8 +32,7 @@ class _Stepper:
         self.weights = weights
         self.rule = rule
         self.slots = slots
-        self.strides: list[tuple[int, ...]] = []
-        self.sizes: list[int] = []
+        self.layouts: tuple[list[Any], ...] = ()
 
     def _arrange(self) -> None:
         """Lay the slots out as the weights are. The fused kernels walk raw memory and assume it."""
@@ -44,11 +51,12 @@ class _Stepper:
     def __call__(self, grads: Sequence[torch.Tensor], step: Step) -> None:
         # Tensors made in a caller's inference mode could not be updated outside it.
         with torch.inference_mode(False), torch.no_grad():
-            strides = list(map(torch.Tensor.stride, self.weights))
-            sizes = list(map(torch.Tensor.numel, self.weights))
-            if strides != self.strides or sizes != self.sizes:
+            layouts = _layouts(self.weights)
+            if layouts != self.layouts:
                 self._arrange()
-                self.strides, self.sizes = strides, sizes
+                self.layouts = layouts
+            if grads and _layouts(grads) != layouts:
+                grads = list(map(self._fitted, self.weights, grads))
             if step.grad_scale != 1.0:
                 grads = torch._foreach_mul(list(grads), step.grad_scale)
             if step.shrink != 1.0:
@@ -59,6 +67,15 @@ class _Stepper:
                 self._sgd(self.rule, list(grads), step)
             else:
                 torch._foreach_lerp_(self.kept[0], self.weights, step.lr)
+
+    @staticmethod
+    def _fitted(weight: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
+        if grad.shape != weight.shape:
+            raise StateError(
+                f"a weight of shape {tuple(grad.shape)} became {tuple(weight.shape)} while its gradient "
+                "waited. Call model.clear_grads(), and change shapes between steps."
+            )
+        return _laid_out_like(weight, grad)
 
     def _sgd(self, rule: SGDRule, grads: list[torch.Tensor], step: Step) -> None:
         if rule.momentum:
@@ -76,8 +93,6 @@ class _Stepper:
                 )
                 torch._foreach_copy_([weight, *kept], [new_weight, *new_kept])
             return
-        if list(map(torch.Tensor.stride, grads)) != self.strides:
-            grads = list(map(_laid_out_like, self.weights, grads))
         # The kernel behind Adam(fused=True). The optimizer class would triple a small model's update time.
         torch._fused_adam_(
             self.weights, grads, means, variances, [], [self.count.fill_(step.updates)] * len(grads),
@@ -124,6 +139,8 @@ class _NativeOptimizer:
             for name, weight in zip(self.names, self.held, strict=True):
                 # A copy, since optimizers may write to it, and fused ones need the weight's layout.
                 weight.grad = torch.empty_like(weight).copy_(grads[name]) if name in grads else None
+                if weight.grad is not None and isinstance(self.optimizer, torch.optim.SparseAdam):
+                    weight.grad = weight.grad.to_sparse(1)
             self.optimizer.step()
         finally:
             for weight, grad in zip(self.held, before, strict=True):

@@ -33,6 +33,18 @@ def get_widths(handle: TorchHandle) -> Widths:
     )
 
 
+def _seems_inner(chosen: nn.Linear, linears: list[nn.Linear], side: Side) -> bool:
+    """Return whether `chosen` joins another linear layer on that side, while some other one joins none."""
+    outer, inner = ("in_features", "out_features") if side == "input" else ("out_features", "in_features")
+
+    def joins(linear: nn.Linear) -> bool:
+        return any(
+            getattr(other, inner) == getattr(linear, outer) for other in linears if other is not linear
+        )
+
+    return joins(chosen) and not all(map(joins, linears))
+
+
 def _outermost_linear(handle: TorchHandle, side: Side) -> nn.Linear:
     """Return the first or last submodule that holds tensors, in the order they were registered."""
     holders = [
@@ -47,6 +59,14 @@ def _outermost_linear(handle: TorchHandle, side: Side) -> nn.Linear:
         raise NotSupportedError(
             f"its {'first' if side == 'input' else 'last'} layer with weights, {name or 'the module'!r}, "
             f"is a {type(module).__name__}, not a plain torch.nn.Linear"
+        )
+    linears = [each for _, each in holders if isinstance(each, nn.Linear)]
+    if _in_order(handle.root)[0 if side == "input" else -1] is not module and _seems_inner(
+        module, linears, side
+    ):
+        raise NotSupportedError(
+            f"{name!r} is registered outermost, but its width suggests that it runs inside the module. "
+            "Register the layers in the order they run, or chain them."
         )
     uses = [weight for _, weight in handle.root.named_parameters(remove_duplicate=False)]
     if any(sum(weight is own for weight in uses) > 1 for own in module.parameters()):

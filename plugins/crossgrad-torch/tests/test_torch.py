@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import nn
 
 import crossgrad as cg
@@ -288,3 +289,112 @@ def test_resizing_keeps_a_native_optimizers_state():
 def test_a_module_that_cannot_be_resized_says_why():
     with pytest.raises(cg.NotSupportedError, match="LayerNorm"):
         cg.wrap(nn.Sequential(nn.Linear(4, 3), nn.LayerNorm(3))).resize_output(5)
+
+
+class Noisy(nn.Module):
+    """Shifts its input in training only, inside a block that runs again in the backward pass."""
+
+    def forward(self, x):
+        return torch.utils.checkpoint.checkpoint(
+            lambda x: torch.sin(x + self.training), x, use_reentrant=False
+        )
+
+
+@pytest.mark.parametrize("train", [True, False])
+def test_checkpointed_blocks_run_again_in_the_same_mode(train):
+    module = Noisy().train(not train)
+    dX = cg.wrap(module).begin_update(X, train=train)[1](np.ones_like(X))
+    np.testing.assert_allclose(dX, np.cos(X + train), atol=1e-6)
+    assert module.training != train
+
+
+def test_a_tensor_hidden_in_an_object_is_refused():
+    hide = cg.wrap(lambda x: (torch.distributions.Normal(x, 1.0),), framework="torch")
+    with pytest.raises(cg.NotSupportedError, match=r"layer 1 .*inside some object"):
+        cg.chain(hide, cg.wrap(lambda normal: normal.rsample(), framework="torch")).begin_update(X)
+
+
+def test_a_waiting_gradient_is_never_applied_to_another_weight():
+    module = nn.Sequential(nn.Linear(4, 2))
+    model, optimizer = cg.wrap(module), cg.Adam(0.1)
+    model.begin_update(X)[1](np.ones((6, 2)))
+    module[0] = nn.Linear(4, 2)
+    before = model.get_params()
+    model.finish_update(optimizer)
+    np.testing.assert_equal(model.get_params(), before)
+    model.begin_update(X)[1](np.ones((6, 2)))
+    module[0].weight.data = torch.ones(5000, 4)
+    with pytest.raises(cg.StateError, match="clear_grads"):
+        model.finish_update(optimizer)
+
+
+def test_a_native_optimizer_whose_weight_was_replaced_is_refused():
+    module = nn.Sequential(nn.Linear(4, 2))
+    model = cg.wrap(module, optimizer=lambda native: torch.optim.SGD(native.parameters(), 0.1))
+    step(model, None)
+    module[0] = nn.Linear(4, 2)
+    with pytest.raises(cg.StateError, match="has been replaced"):
+        step(model, None)
+
+
+def test_a_failing_native_optimizer_does_not_make_another_step_twice():
+    first = cg.wrap(nn.Linear(4, 2), optimizer=lambda native: torch.optim.SGD(native.parameters(), 0.1))
+    model = cg.chain(
+        first, cg.wrap(nn.Linear(2, 2), optimizer=lambda native: torch.optim.LBFGS(native.parameters()))
+    )
+    model.begin_update(X)[1](np.ones((6, 2)))
+    expected = first.get_params()["bias"] - 0.1 * first.get_grads()["bias"]
+    for _ in range(2):
+        with pytest.raises(cg.CrossgradError, match="closure"):
+            model.finish_update()
+    np.testing.assert_allclose(first.get_params()["bias"], expected, rtol=1e-5)
+
+
+def test_a_functions_native_optimizer_is_built_from_its_params():
+    model = cg.wrap(
+        lambda params, ids: params["table"][ids],
+        framework="torch",
+        params={"table": np.ones((3, 2), "f")},
+        optimizer=lambda params: torch.optim.SparseAdam(list(params.values()), 0.1),
+    )
+    step(model, None, np.array([1]))
+    np.testing.assert_allclose(model.get_params()["table"][:, 0], [1, 0.9, 1], rtol=1e-5)
+
+
+def test_a_gradient_without_memory_is_made_dense():
+    model = cg.wrap(lambda params, x: x * params["w"].sgn(), framework="torch", params={"w": np.ones(4, "f")})
+    step(model, cg.Adam(0.1, weight_decay=1.0))
+    np.testing.assert_allclose(model.get_params()["w"], 0.9)
+
+
+def test_state_that_a_checkpoint_would_miss_gets_a_warning():
+    class Counting(nn.Linear):
+        def get_extra_state(self):
+            return 3
+
+    with pytest.warns(cg.CrossgradWarning, match="_extra_state"):
+        cg.wrap(Counting(4, 2)).to_bytes()
+
+
+def test_an_overflow_in_a_frozen_float16_layer_skips_the_step():
+    backbone = nn.Sequential(nn.Embedding.from_pretrained(torch.full((2, 4), 1e5)), nn.Linear(4, 4))
+    model = cg.chain(cg.wrap(backbone.requires_grad_(False), mixed_precision="float16"), nn.Linear(4, 2))
+    before = model.get_params()
+    step(model, cg.Adam(), np.array([0, 1]))
+    np.testing.assert_equal(model.get_params(), before)
+    assert model.grad_scaler.skipped == 1
+
+
+def test_default_scalers_back_off_together():
+    model = cg.chain(*[cg.wrap(nn.Linear(4, 4), mixed_precision="float16") for _ in range(3)])
+    model.begin_update(X)[1](np.full_like(X, 100))
+    model.finish_update(cg.Adam())
+    assert [layer.grad_scaler.scale for layer in model.layers] == [32768] * 3
+
+
+def test_a_head_registered_before_its_body_is_not_mistaken():
+    module = nn.ModuleDict({"head": nn.Linear(8, 3), "body": nn.Linear(4, 8)})
+    with pytest.raises(cg.NotSupportedError, match="order they run"):
+        cg.wrap(module).resize_output(4)
+    model = cg.chain(nn.Flatten(), nn.Linear(4, 2), cg.wrap(torch.tanh, framework="torch"))
+    assert model.resize_input(3).resize_output(5).predict(X[:, :3]).shape == (6, 5)

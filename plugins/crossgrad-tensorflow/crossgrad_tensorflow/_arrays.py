@@ -102,7 +102,7 @@ def _borrow(array: NDArray) -> tf.Tensor:
     dtype = to_tf_dtype(array.dtype)
     if not array.size:
         return EagerTensor(array, _CPU, dtype.as_datatype_enum)
-    if array.dtype.isbuiltin != 1:  # NumPy does not export bfloat16 and the like
+    if array.dtype.isbuiltin == 2:  # NumPy does not export bfloat16 and the like
         bits = _borrow(array.view(f"u{array.itemsize}"))
         with tf.init_scope(), tf.device(_CPU):
             return tf.bitcast(bits, dtype)

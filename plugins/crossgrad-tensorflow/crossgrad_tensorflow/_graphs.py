@@ -38,7 +38,6 @@ class Graph:
 
     def __call__(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         eager = context.context()
-        # Inside a Keras host's callback, the thread's executor type is what avoids a deadlock.
         options = eager.function_call_options
         executor = options.executor_type or ""
         attributes = ("executor_type", executor, "config_proto", options.config_proto_serialized)

@@ -67,7 +67,7 @@ class TensorFlowHandle(Handle):
         self.awaits_seed = False
         self.hides_draws = False
         self.has_run = False
-        self.has_warned_of_strays = False
+        self.has_warned_of_strays = self.has_warned_of_masks = False
         self.idle_device = "cpu"  # where a model without variables computes
         self._self_written: set[tuple[int, str]] = set()
         self.refresh()

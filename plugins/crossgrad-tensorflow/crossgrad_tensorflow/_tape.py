@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
+from keras.src.backend.common.masking import get_keras_mask
 from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
 from tensorflow.python import pywrap_tfe
 
@@ -119,6 +120,7 @@ class Recording:
                     arrays, self.structure = flatten(_call(handle, inputs, request))
             finally:
                 parts = handle.parts(after_running=True)
+            _warn_of_masks(handle, arrays)
             self.outputs = [_as_output(array, request) for array in arrays]
             if wanted is not None:
                 self.weights = parts.trained if wanted.weights else {}
@@ -144,6 +146,17 @@ def _dense(grad: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
     if isinstance(grad, tf.IndexedSlices):  # convert_to_tensor does the same, but warns of large ones
         return tf.math.unsorted_segment_sum(grad.values, grad.indices, grad.dense_shape[0])
     return grad
+
+
+def _warn_of_masks(handle: TensorFlowHandle, outputs: Sequence[Any]) -> None:
+    if not handle.has_warned_of_masks and any(get_keras_mask(y) is not None for y in outputs):
+        handle.has_warned_of_masks = True
+        warnings.warn(
+            "This layer's output has a Keras mask, which does not leave it: a later layer would count the "
+            "padding. Keep the layers that use the mask in one Keras model, or return the mask as an output.",
+            CrossgradWarning,
+            stacklevel=1,
+        )
 
 
 def _warn_of_strays(handle: TensorFlowHandle, parts: Parts, used: Sequence[tf.Variable]) -> None:

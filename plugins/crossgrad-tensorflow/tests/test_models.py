@@ -389,3 +389,13 @@ def test_what_cannot_be_wrapped_or_returned_says_why():
     model = cg.wrap(lambda x: x.numpy() * 2, framework="tensorflow")
     with pytest.raises(cg.NotSupportedError, match="carry a gradient"):
         model.begin_update(sample(2, 2))
+
+
+def test_a_mask_that_would_be_lost_gets_a_warning():
+    with pytest.warns(cg.CrossgradWarning, match="mask"):
+        cg.wrap(keras.layers.Embedding(5, 3, mask_zero=True)).predict(np.array([[1, 0]]))
+
+
+def test_swapped_complex_numbers_convert():
+    array = np.array([1 + 2j], ">c16")
+    assert cg.convert(array, "tensorflow").numpy().tolist() == [1 + 2j]

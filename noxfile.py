@@ -21,6 +21,9 @@ import nox
 ROOT = Path(__file__).parent
 ENVS = ROOT / ".envs"
 
+# uv installs no bytecode. If none is cached either, every new process compiles its frameworks again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 nox.needs_version = ">=2025.10.16"
 nox.options.default_venv_backend = "uv"
 nox.options.download_python = "never"

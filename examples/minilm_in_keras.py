@@ -3,28 +3,33 @@
 import argparse
 
 import keras
-import numpy as np
 import sentences
+import tensorflow as tf
 from transformers import AutoModel, AutoTokenizer
 
 import crossgrad as cg
 
+INPUTS = ("input_ids", "attention_mask")
+
 
 def build(encoder):
-    tokens = {
-        name: keras.Input((None,), dtype="int64", name=name) for name in ("input_ids", "attention_mask")
-    }
+    tokens = {name: keras.Input((None,), dtype="int64", name=name) for name in INPUTS}
     hidden = cg.embed(encoder, "tensorflow")(tokens)["last_hidden_state"]
     pooled = keras.layers.GlobalAveragePooling1D()(hidden, mask=tokens["attention_mask"])
     return keras.Model(tokens, keras.layers.Dense(len(sentences.TOPICS))(pooled))
 
 
 def batches(tokenizer, count, seed):
-    """Yield batches of 16, each padded to its own longest sentence."""
-    for index in range(count):
-        texts, labels = sentences.generate(16, seed + index)
-        tokens = tokenizer(texts, padding=True, return_tensors="np", return_token_type_ids=False)
-        yield dict(tokens), np.array(labels)
+    """Return batches of 16, each padded to its own longest sentence."""
+
+    def generate():
+        for index in range(count):
+            texts, labels = sentences.generate(16, seed + index)
+            tokens = tokenizer(texts, padding=True, return_tensors="np")
+            yield {name: tokens[name] for name in INPUTS}, labels
+
+    signature = dict.fromkeys(INPUTS, tf.TensorSpec((None, None), tf.int64)), tf.TensorSpec((None,), tf.int64)
+    return tf.data.Dataset.from_generator(generate, output_signature=signature)
 
 
 def main():

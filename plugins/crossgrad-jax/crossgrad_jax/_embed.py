@@ -205,7 +205,15 @@ class _Step:
 def _as_jax(array: Any) -> Any:
     if isinstance(array, jax.Array):
         return array
-    return jnp.asarray(array if isinstance(array, int | float) else convert(array, "numpy", copy=True))
+    if isinstance(array, int | float):
+        return jnp.asarray(array)
+    values = convert(array, "numpy", copy=True)
+    if values.dtype.kind in "iu" and (values.astype(dtype := _host_dtype(values.dtype)) != values).any():
+        raise ConversionError(
+            f"these {values.dtype} values do not fit JAX's {dtype}. "
+            'Call jax.config.update("jax_enable_x64", True) at the start of the program.'
+        )
+    return jnp.asarray(values)
 
 
 def _conjugate(array: NDArray) -> NDArray:

@@ -173,3 +173,10 @@ def test_wide_outputs_are_never_narrowed_in_silence():
         of(lambda x: x.argmax(1) + 2**40)
     with pytest.raises(cg.ConversionError, match="jax_enable_x64"):
         of(lambda x: x.astype("d"))
+
+
+def test_wide_integers_are_not_narrowed():
+    f = cg.embed(cg.wrap(lambda ids: ids, framework="numpy"), "jax")
+    assert_array_equal(f({}, np.array([-7, 2**31 - 1])), [-7, 2**31 - 1])
+    with pytest.raises(cg.ConversionError, match="jax_enable_x64"):
+        f({}, np.array([2**40 + 1]))

@@ -132,6 +132,11 @@ class Embedded(mx.gluon.Block):  # type: ignore[misc]
     def __repr__(self) -> str:
         return f"Embedded({self.model!r})"
 
+    def _collect_params_with_prefix(self, *args: Any, **kwargs: Any) -> Any:
+        # Saving and loading start here, and must see what was written to the native model.
+        self._guest.sync()
+        return super()._collect_params_with_prefix(*args, **kwargs)
+
     def forward(self, *args: Any) -> Any:
         self._watcher.raise_errors()
         guest, train = self._guest, mx.autograd.is_training()
@@ -168,7 +173,8 @@ class _Backward:
         self.sources = [x for x, flag in zip(inputs, self.flags, strict=True) if flag] + list(
             weights.values()
         )
-        self.likes = [(x.shape, dtype_of(x)) for x in self.sources]
+        # The 0-d arrays of `ops` report the shape (), and are (1,) on the tape.
+        self.likes = [(x.shape or (() if mx.is_np_shape() else (1,)), dtype_of(x)) for x in self.sources]
 
     def __call__(self, grads: list[Any]) -> list[Any]:
         try:

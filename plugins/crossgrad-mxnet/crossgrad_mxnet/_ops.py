@@ -92,8 +92,15 @@ class MXNetPrimitives(Primitives):
     exp, log, log1p, tanh = _unary("exp"), _unary("log"), _unary("log1p"), _unary("tanh")
     sqrt, square, abs, relu = _unary("sqrt"), _unary("square"), _unary("abs"), _unary("relu")
     sigmoid, gammaln = _unary("sigmoid"), _unary("gammaln")
-    multiply, pow = _binary("broadcast_mul"), _binary("broadcast_power")
+    multiply, _power = _binary("broadcast_mul"), _binary("broadcast_power")
     less, equal = _comparison("broadcast_lesser"), _comparison("broadcast_equal")
+
+    def pow(self, a: Array, b: Array) -> Array:
+        dtype = dtype_of(a)
+        if dtype.kind == "f":
+            return self._power(a, b)
+        wide = np.dtype("float64")  # MXNet raises integers to a power in float32
+        return _cast(self._power(_cast(a, wide), _cast(b, wide)), dtype)
 
     def accept(self, x: Any) -> Array:
         if isinstance(x, mx.nd.sparse.BaseSparseNDArray):

@@ -139,3 +139,22 @@ def test_residuals_go_with_the_graph():
     mx.nd.waitall()
     gc.collect()
     assert kept[0]() is None
+
+
+def test_saving_and_loading_notice_a_write_to_the_native_block(tmp_path):
+    native, path = network(0), str(tmp_path / "host.params")
+    host = nn.Sequential()
+    host.add(cg.embed(native, "mxnet"))
+    native[0].weight.set_data(mx.nd.ones((4, 4)))
+    host.save_parameters(path)
+    assert_allclose(mx.nd.load(path)["0.0.weight"].asnumpy(), 1)
+
+    native[0].weight.set_data(mx.nd.zeros((4, 4)))
+    host.load_parameters(path)
+    assert_allclose(native[0].weight.data().asnumpy(), 1)
+
+
+def test_a_0d_input_gets_its_gradient():
+    ops = cg.get_ops("mxnet")
+    layer = cg.embed(cg.wrap(lambda x: x * x, framework="mxnet"), "mxnet")
+    assert ops.to_numpy(ops.grad(layer)(ops.asarray(3.0))) == 6

@@ -65,3 +65,11 @@ def test_operands_from_convert_under_numpy_shapes(case):
 def test_more_axes_than_mxnet_transposes():
     x, axes = np.arange(384.0).reshape(2, 3, 2, 2, 4, 2, 2), (6, 1, 0, 4, 2, 5, 3)
     assert (ops.to_numpy(ops.permute_dims(x, axes)) == x.transpose(axes)).all()
+
+
+@pytest.mark.parametrize(("dtype", "exponent"), [("int32", 19), ("int64", 33)])
+def test_integer_powers_are_exact(dtype, exponent):
+    assert ops.to_numpy(ops.pow(ops.asarray([3, -3], dtype), exponent)).tolist() == [
+        3**exponent,
+        -(3**exponent),
+    ]

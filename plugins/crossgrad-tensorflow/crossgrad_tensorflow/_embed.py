@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import record
+from tensorflow.python.eager import forwardprop_util, record
 
 from crossgrad import Model, NotSupportedError, ShapeError
 from crossgrad.embedding import Guest, Site, Spec
@@ -99,6 +99,8 @@ class Embedded(keras.layers.Layer):  # type: ignore[misc]
                         variables[key].attach(guest, key)
         self._n_weights = len(params)
         self.embedded = {key: variables[key] for key in params | state}
+        for key, variable in self.embedded.items():  # for tf.train.Checkpoint, which skips Keras's dicts
+            self._track_trackable(variable, f"embedded.{key}")
         guest.link(self, _Store(), variables)
         self.built = True
         if not trainable:
@@ -118,6 +120,8 @@ class Embedded(keras.layers.Layer):  # type: ignore[misc]
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> Any:
         if save_type == "savedmodel":
             raise _cannot_export(self._guest)
+        if tf.executing_eagerly():
+            self._guest.sync()
         return super()._trackable_children(save_type, **kwargs)
 
     # In the model's order. Keras's own order depends on which weights are frozen.
@@ -133,6 +137,7 @@ class Embedded(keras.layers.Layer):  # type: ignore[misc]
             raise ShapeError(
                 f"{self._guest.name!r} has variables of shapes {shapes}, and the file has {saved}"
             )
+        self._guest.sync()  # or an earlier write to the native model would outlast the load
         for index, variable in enumerate(self.embedded.values()):
             variable.assign(store[str(index)])
 
@@ -199,6 +204,10 @@ class _Step:
 
     def run_eagerly(self) -> tuple[Tensors, Structure, list[Any]]:
         guest, values = self.guest, dict(zip(self.names, self.values, strict=True))
+        if forwardprop_util.pack_tangents(self.sources).tangents:
+            raise NotSupportedError(
+                f"the embedded {guest.name!r} has no forward-mode derivative. Use a tf.GradientTape."
+            )
         flags = tuple(_is_differentiable(x) and record.should_record_backprop([x]) for x in self.inputs)
         weights = [value for value, trained in zip(self.values, self.trained, strict=True) if trained]
         wanted = Wanted(flags, record.should_record_backprop(weights))
@@ -209,7 +218,27 @@ class _Step:
             )
             outputs, new_state = guest.adopt(portable, None), guest.state() if self.train else {}
 
+        def deferred(grads: list[Any]) -> list[Any]:
+            """Serve `tape.jacobian`, which traces the backward pass of an eager call."""
+            asked = [*flags, *self.trained]
+            likes = [x for x, flag in zip(self.sources, asked, strict=True) if flag]
+
+            def run(*arrays: NDArray) -> list[NDArray]:
+                rest = iter(arrays)
+                with _untraced(guest):
+                    found = backward([None if grad is None else next(rest) for grad in grads])
+                return [
+                    (tf.zeros_like(x) if grad is None else grad).numpy()
+                    for grad, x, flag in zip(found, self.sources, asked, strict=True)
+                    if flag
+                ]
+
+            results = iter(_callback(run, [grad for grad in grads if grad is not None], likes))
+            return [next(results) if flag else None for flag in asked]
+
         def backward(grads: list[Any]) -> list[Any]:
+            if not tf.executing_eagerly():
+                return deferred(grads)
             with guest.lock:
                 found, of_weights = call.backward(grads, self.inputs, values)
             found += [of_weights.get(n) if t else None for n, t in zip(self.names, self.trained, strict=True)]

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.src.backend.common import global_state
 from tensorflow.python.eager.context import context as eager_context
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.pywrap_tfe import TFE_Py_FastPathExecute
@@ -40,8 +42,16 @@ def _on(device: str | None) -> contextlib.AbstractContextManager[Any]:
     return tf.device(tf_device(device)) if device and _has_gpu() else contextlib.nullcontext()
 
 
+# Set while `ops.function` traces. Its graph may serve several models, so it takes no model's generator.
+_in_function = ContextVar("crossgrad_tensorflow_in_function", default=False)
+
+
 def _seed_pair(seed: int | None) -> Tensor:
     if seed is None:
+        # A wrapped model runs with its own generator, whose state replays and checkpoints can restore.
+        generator = global_state.get_global_attribute("global_seed_generator")
+        if getattr(generator, "name", None) == "crossgrad" and not _in_function.get():
+            return generator.next()
         # Under a global seed, TensorFlow would start each graph, a loop's body too, on the same sequence.
         own = None if tf.executing_eagerly() else int(np.random.randint(2**31 - 1))
         return tf.random.uniform((2,), 0, 2**31 - 1, tf.int32, own)
@@ -288,7 +298,14 @@ class TensorFlowPrimitives(Primitives):
         return value, [None if g is None else tf.convert_to_tensor(g) for g in tape.gradient(value, leaves)]
 
     def compile(self, fn: Callable[[Flat], Flat]) -> Callable[[Flat], Flat]:
-        return tf.function(lambda arrays: fn(arrays), autograph=False)
+        def traced(arrays: Flat) -> Flat:
+            token = _in_function.set(True)
+            try:
+                return fn(arrays)
+            finally:
+                _in_function.reset(token)
+
+        return tf.function(traced, autograph=False)
 
 
 def primitives() -> TensorFlowPrimitives:

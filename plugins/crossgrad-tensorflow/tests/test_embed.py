@@ -217,3 +217,41 @@ assert losses[-1] < losses[0]
 """
     environment = os.environ | {"TF_NUM_INTEROP_THREADS": "1", "TF_NUM_INTRAOP_THREADS": "1"}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=240)
+
+
+def test_a_tf_checkpoint_keeps_weights_and_state(tmp_path):
+    saved, loaded = cg.wrap(network(0)), cg.wrap(network(1))
+    layer = cg.embed(saved, "tensorflow")
+    layer(X, training=True)
+    path = tf.train.Checkpoint(net=keras.Sequential([keras.Input((4,)), layer])).save(str(tmp_path / "net"))
+    host = keras.Sequential([keras.Input((4,)), cg.embed(loaded, "tensorflow")])
+    tf.train.Checkpoint(net=host).restore(path).assert_consumed()
+    np.testing.assert_equal(loaded.get_params() | loaded.get_state(), saved.get_params() | saved.get_state())
+
+
+def test_loading_undoes_a_write_to_the_native_model(tmp_path):
+    native, path = network(0), tmp_path / "net.weights.h5"
+    host = keras.Sequential([keras.Input((4,)), cg.embed(native, "tensorflow")])
+    host.save_weights(path)
+    native.set_weights(network(1).get_weights())
+    host.load_weights(path)
+    assert_allclose(host(X), network(0)(X), atol=1e-6)
+
+
+def test_the_jacobian_of_an_eager_call():
+    model = cg.Linear(3, n_in=4)
+    layer, x = cg.embed(model, "tensorflow"), tf.constant(X[:1])
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = layer(x)
+    of_x, of_bias = tape.jacobian(y, [x, layer.embedded["bias"].value])
+    assert_allclose(np.squeeze(of_x), model.get_params()["weight"])
+    assert_array_equal(of_bias[0], np.eye(3))
+
+
+def test_forward_mode_is_refused():
+    layer, x = cg.embed(cg.Linear(4, n_in=4), "tensorflow"), tf.constant(X)
+    with tf.autodiff.ForwardAccumulator(x, tf.ones_like(x)):
+        layer(tf.constant(X + 1))
+        with pytest.raises(cg.NotSupportedError, match="forward-mode"):
+            layer(x)

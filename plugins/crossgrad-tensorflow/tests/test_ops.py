@@ -61,3 +61,20 @@ def test_an_eager_tape_sees_the_quick_path(name):
         y = function(x)
     slope = (function(x + 1e-6) - function(x - 1e-6)) / 2e-6
     assert float(tape.gradient(y, x)) == pytest.approx(float(slope))
+
+
+@pytest.mark.parametrize("compile", [False, "auto", True])
+def test_a_wrapped_function_draws_from_its_models_generator(compile):
+    ops = cg.get_ops("tensorflow")
+
+    def build():
+        def dropped(params, x):
+            return ops.map(lambda row: ops.dropout(row * params["w"], 0.5), x)
+
+        return cg.wrap(dropped, framework="tensorflow", params={"w": tf.ones(64)}, compile=compile)
+
+    X, model, optimizer = tf.ones((3, 64)), build(), cg.SGD(0.1)
+    rows = [row.tobytes() for _ in range(4) for row in model.begin_update(X)[0].numpy()]
+    assert len(set(rows)) == 12
+    resumed = build().from_bytes(model.to_bytes(optimizer=optimizer), optimizer=cg.SGD(0.1))
+    assert (resumed.begin_update(X)[0].numpy() == model.begin_update(X)[0].numpy()).all()

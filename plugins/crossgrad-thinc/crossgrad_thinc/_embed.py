@@ -112,6 +112,9 @@ class Embedded(thinc.api.Model):  # type: ignore[type-arg]
             if self._is_attached and (shape is None or value.shape != (shape or (1,))):
                 has = f"no weight {name!r}" if shape is None else f"{name!r} of shape {shape}"
                 raise ShapeError(f"{self.name!r} has {has}, and was given one of shape {value.shape}")
+            if self._is_exposed and value is not (old := self._store.arrays[name]):
+                # Otherwise an earlier write to the native model would outlast a load.
+                self._guest.sync({name: old.reshape(shape)})
             self._store.arrays[name] = value
             if self._is_exposed:  # users may read the native model without asking crossgrad
                 self._guest.sync({name: value.reshape(shape)})

@@ -104,3 +104,11 @@ def test_bytes_carry_the_state_and_integers_get_a_zero_gradient():
     Ys, backprop = net.begin_update(ids)
     close(backprop(Ys), [np.zeros(2), np.zeros(3)])
     close(network().from_bytes(net.to_bytes()).predict(ids), net.predict(ids))
+
+
+def test_loading_undoes_a_write_to_the_native_model():
+    native = th.Linear(2, 4).initialize()
+    host = th.chain(cg.embed(native, "thinc"), th.Linear(2, 2).initialize())
+    saved, expected = host.to_bytes(), host.predict(X)
+    native.set_param("b", np.ones(2, "f"))
+    assert_allclose(host.from_bytes(saved).predict(X), expected)

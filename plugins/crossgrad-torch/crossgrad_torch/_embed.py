@@ -1,5 +1,6 @@
 """A guest as a `torch.nn.Module`."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from crossgrad import Model, NotSupportedError
+from crossgrad import Model, NotSupportedError, StateError
 from crossgrad.embedding import Guest
 from crossgrad.plugin import Structure, Wanted
 
@@ -69,6 +70,19 @@ class Embedded(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._link()
+
+    def _catch_up(self) -> None:
+        """Take in what was written to the native model, which a save would miss and a load not undo."""
+        with contextlib.suppress(StateError):  # a layer that was cast cannot run, but can be saved
+            self._guest.sync()
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._catch_up()
+        super()._save_to_state_dict(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._catch_up()
+        super()._load_from_state_dict(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     @property
     def model(self) -> Model:

@@ -225,3 +225,15 @@ def test_compile_runs_it_and_export_says_why_not():
     for export in (torch.export.export, torch.jit.trace):
         with pytest.raises(cg.NotSupportedError, match="cannot export or trace"):
             export(net, (X,))
+
+
+def test_saving_and_loading_notice_a_write_to_the_native_module():
+    native = network(0)
+    host = nn.Sequential(cg.embed(native, "torch"))
+    native.load_state_dict(network(1).state_dict())
+    saved = copy.deepcopy(host.state_dict())
+    assert_close(saved["0.0.weight"], network(1)[0].weight)
+
+    native.load_state_dict(network(2).state_dict())
+    host.load_state_dict(saved)
+    assert_close(native.state_dict(), network(1).state_dict())

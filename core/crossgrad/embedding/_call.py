@@ -104,6 +104,15 @@ class Call:
         """Whether `backward` can do without a replay, and so without `inputs`."""
         return self._pending is not None and not self._is_stale()
 
+    def drew_foreign_numbers(self) -> bool:
+        """Return whether the pass that has just run drew from a generator that the host does not know."""
+        return any(
+            not np.array_equal(before[key], now)
+            for layer, before in self._random
+            if layer.framework.name != self.guest.host
+            for key, now in layer.hooks.get_random_state(layer.handle).items()
+        )
+
     def release(self) -> None:
         """Free the residuals."""
         self._pending = None

@@ -42,6 +42,14 @@ class TestFunctions(Conformance):
 
         return optax.sgd(0.1, momentum=0.9)
 
+    @pytest.mark.needs("optax")
+    def test_a_native_optimizer_steps_its_layer(self):
+        super().test_a_native_optimizer_steps_its_layer()
+
+    @pytest.mark.parametrize("native", [False, pytest.param(True, marks=pytest.mark.needs("optax"))])
+    def test_training_resumes_exactly(self, native):
+        super().test_training_resumes_exactly(native)
+
     def modes(self, model):
         return jax.config.jax_enable_x64, jax.config.jax_default_device, jax.config.jax_disable_jit
 

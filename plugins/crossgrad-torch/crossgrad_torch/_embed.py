@@ -131,6 +131,12 @@ class _Step:
     def forward(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
         guest = self.layer._guest
         outputs, self.call = guest.forward(inputs, self.structure, self.layer.training, self.wanted)
+        # A forward pass inside a backward pass is checkpointing, which restores only torch's generators.
+        if torch._C._current_graph_task_id() != -1 and self.call.drew_foreign_numbers():
+            raise NotSupportedError(
+                f"torch's checkpointing ran the embedded {guest.name!r} again, with other random numbers. "
+                "Keep this layer outside the checkpointed block."
+            )
         return guest.adopt(outputs, self.device)
 
 

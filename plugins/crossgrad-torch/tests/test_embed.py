@@ -237,3 +237,18 @@ def test_saving_and_loading_notice_a_write_to_the_native_module():
     native.load_state_dict(network(2).state_dict())
     host.load_state_dict(saved)
     assert_close(native.state_dict(), network(1).state_dict())
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing_is_right_or_refused_around_dropout(reentrant):
+    from torch.utils.checkpoint import checkpoint
+
+    def gradient(guest):
+        layer, x = cg.embed(guest, "torch"), X.clone().requires_grad_()
+        y = checkpoint(lambda x: layer(x).square(), x, use_reentrant=reentrant)
+        y.sum().backward()
+        return x.grad, (y != 0) * 8 * X
+
+    assert_close(*gradient(nn.Dropout(0.5)))
+    with pytest.raises(cg.NotSupportedError, match="outside the checkpointed block"):
+        gradient(cg.Dropout(0.5))

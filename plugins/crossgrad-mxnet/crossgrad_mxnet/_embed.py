@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,8 +24,16 @@ def _without_axis(array: Any, shape: tuple[Any, ...]) -> Any:
     return array if shape else to_numpy(array).reshape(())
 
 
+def _wait_for_backward(parameters: Iterable["_Parameter"]) -> None:
+    """`loss.backward()` returns before the guest's backward pass, which may move statistics, has run."""
+    for parameter in parameters:
+        for grad in parameter.list_grad() if parameter.grad_req != "null" else ():
+            grad.wait_to_read()
+
+
 class _Store:
     def read(self, variables: Sequence["_Parameter"]) -> list[Any]:
+        _wait_for_backward(variables)
         return [_without_axis(each.list_data()[0], each.guest_shape) for each in variables]
 
     def write(self, variable: "_Parameter", value: Any) -> None:
@@ -62,9 +70,7 @@ class _Update:
         self.parameters: list[_Parameter] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        for parameter in self.parameters:
-            for grad in parameter.list_grad() if parameter.grad_req != "null" else ():
-                grad.wait_to_read()
+        _wait_for_backward(self.parameters)
         watchers = dict.fromkeys(parameter.watcher for parameter in self.parameters)
         for watcher in watchers:
             watcher.raise_errors()
@@ -147,7 +153,11 @@ class Embedded(mx.gluon.Block):  # type: ignore[misc]
             flags = tuple(isinstance(x, mx.nd.NDArray) and is_float(dtype_of(x)) for x in inputs)
             weights = {name: p.data(context) for name, p in self._reg_params.items() if p.grad_req != "null"}
             wanted = Wanted(flags, bool(weights)) if weights or any(flags) else None
-        with mx.autograd.pause():
+        # The lock keeps out a backward pass on MXNet's thread, so all that may wait for one comes before it.
+        for array in (*inputs, *_Store().read(list(self._reg_params.values()))):
+            if isinstance(array, mx.nd.NDArray):
+                array.wait_to_read()
+        with guest.lock, mx.autograd.pause():
             portable, call = guest.forward(inputs, structure, train, wanted)
             outputs = guest.adopt(list(map(_with_axis, portable)), device_name(context))
         if wanted and (taped := [y for y in outputs if is_float(dtype_of(y))]):
@@ -190,7 +200,8 @@ class _Backward:
     def _gradients(self, grads: list[Any]) -> list[Any]:
         guest, rest = self.block._guest, iter(grads)
         dY = [None if shape is None else _without_axis(next(rest), shape) for shape in self.shapes]
-        of_inputs, of_weights = self.call.backward(dY, self.inputs)
+        with guest.lock:
+            of_inputs, of_weights = self.call.backward(dY, self.inputs)
         found = [grad for grad, flag in zip(of_inputs, self.flags, strict=True) if flag]
         found += map(of_weights.get, self.names)
         return [

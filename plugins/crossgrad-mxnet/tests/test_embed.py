@@ -158,3 +158,20 @@ def test_a_0d_input_gets_its_gradient():
     ops = cg.get_ops("mxnet")
     layer = cg.embed(cg.wrap(lambda x: x * x, framework="mxnet"), "mxnet")
     assert ops.to_numpy(ops.grad(layer)(ops.asarray(3.0))) == 6
+
+
+@pytest.mark.parametrize("grad_req", ["add", "null"])
+def test_statistics_are_right_while_backward_passes_are_still_running(grad_req):
+    layer, twin = cg.embed(network(), "mxnet"), network()
+    for block in (layer, twin):
+        block.collect_params().setattr("grad_req", grad_req)
+    for repeat in range(15):
+        for block in (layer, twin):
+            for step in range(3):
+                x = mx.nd.array(X * (repeat + step))
+                x.attach_grad()
+                with mx.autograd.record():
+                    y = block(x)
+                y.backward()
+            x.grad.wait_to_read()
+        close([layer.model.get_state()["1.running_var"]], [twin[1].running_var.data()])

@@ -137,9 +137,16 @@ def convert(tree: Any, framework: str, *, copy: bool | None = None) -> Any:
 
 def _convert(arrays: list[Any], target: Framework, copy: bool | None) -> list[Any]:
     exported = export(arrays)
-    if not copy and target is get_framework("numpy"):
+    if not copy and target.name == "numpy":
         # NumPy can hold any layout, and a read-only view stays read-only.
         converted = target.hooks.convert_inputs(exported, "cpu", False)
+    elif (
+        not copy
+        and len(exported) == 1
+        and obstacle_to_sharing(exported[0], target.plugin) is None
+        and target.plugin.borrows
+    ):
+        converted = target.hooks.convert_inputs(exported, None, False)  # as `admit` would, but sooner
     else:
         converted = admit(exported, target, None, bool(copy), for_model=False)
     if copy is False:

@@ -75,7 +75,7 @@ def _wrapped_type(builtin: Any) -> type[WrappedError]:
     return type("WrappedError", (WrappedError, builtin), {"builtin": builtin, "__module__": "crossgrad"})
 
 
-def _wrapped(builtin: type[Exception], message: str) -> WrappedError:
+def _wrapped(builtin: Any, message: str) -> WrappedError:
     return _wrapped_type(builtin)(message)
 
 

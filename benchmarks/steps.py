@@ -91,7 +91,12 @@ def torch_rows():
             contenders["Thinc"] = task.wrapped_step(
                 PyTorchWrapper(torch_network(task)), Adam(LR, grad_clip=0)
             )
-        row(f"torch step, {size}", race(checked(contenders)), target)
+        # Several steps to a round, since page faults make single wide steps vary by a tenth.
+        row(
+            f"torch step, {size}",
+            race(checked(contenders), seconds=0.25 if size == "wide" else 0.025),
+            target,
+        )
 
 
 def predict_row(size, target):

@@ -30,7 +30,8 @@ from ._tree import ArgsKwargs
 
 if TYPE_CHECKING:
     from ._checkpoint import default_deserialize, default_serialize
-    from ._checks import check_gradients, compare
+    from ._checks.comparison import compare
+    from ._checks.gradients import check_gradients
     from ._registry import registry, resolve
     from .embedding import embed
     from .ops import get_ops, use_ops

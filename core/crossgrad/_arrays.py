@@ -144,7 +144,7 @@ def is_differentiable(dtype: DType) -> bool:
 
 def address_of(array: NDArray) -> int:
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # a third of the time of the general way
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))  # quicker than the general way
     except (TypeError, ValueError, BufferError):  # read-only, strided, empty or of a dtype without buffers
         return array.ctypes.data
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,7 +63,7 @@ def admit(
     framework: Framework,
     device: str | None,
     private: bool,
-    dtypes: Iterable[DType] | None = None,
+    dtypes: Sequence[DType] | None = None,
     for_model: bool = True,
 ) -> list[Any]:
     """Return portable arrays as the framework's, each copied once at most.
@@ -71,6 +71,11 @@ def admit(
     With `private`, nobody can change a result through its source, or the source through the result.
     """
     plugin = framework.plugin
+    if private and len(arrays) == 1 and type(only := arrays[0]) is np.ndarray and plugin.borrows:
+        # A step does this four times, and the general way shows in a small model's time.
+        dtype = dtypes[0] if dtypes else only.dtype
+        if dtype.isnative:
+            return framework.hooks.convert_inputs([private_copy(only, dtype, plugin)], device, for_model)
     ready = []
     for array, dtype in zip(arrays, dtypes or [array.dtype for array in arrays], strict=True):
         if not dtype.isnative:

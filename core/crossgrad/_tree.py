@@ -224,6 +224,8 @@ class Structure:
 
     def match(self, grads: Any, root: str) -> list[Any]:
         """Undo `mirror`: return an array or None for each array. Errors call the value `root`."""
+        if self._node is None and type(roles.get(type(grads))) is Framework:
+            return [grads]
         found: list[Any] = []
         _match(self._node, grads, found, root, ())
         return found

@@ -118,7 +118,9 @@ def backward(
     # Activation checkpointing runs parts of the model again, which must be in the same mode.
     restore_flags = handle.last_parts.set_mode(residuals[3])
     try:
-        with _own_modes(handle, None) if _under_callers_modes() else contextlib.nullcontext():
+        if not _under_callers_modes():
+            return _backward(residuals, grads)
+        with _own_modes(handle, None):
             return _backward(residuals, grads)
     finally:
         if restore_flags:

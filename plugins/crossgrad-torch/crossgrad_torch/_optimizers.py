@@ -15,7 +15,7 @@ from crossgrad.plugin import AdamRule, NDArray, Rule, SGDRule, Slots, Step, Step
 from ._handle import TorchHandle
 from ._resize import copy_overlap
 
-_LAYOUT: Any = torch.Tensor.numel, torch.Tensor.stride, operator.attrgetter("dtype")
+_SIZE, _STRIDE, _DTYPE = torch.Tensor.numel, torch.Tensor.stride, operator.attrgetter("dtype")
 
 
 def _laid_out_like(weight: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
@@ -24,7 +24,7 @@ def _laid_out_like(weight: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _layouts(tensors: Sequence[torch.Tensor]) -> tuple[list[Any], ...]:
-    return tuple(list(map(read, tensors)) for read in _LAYOUT)
+    return list(map(_SIZE, tensors)), list(map(_STRIDE, tensors)), list(map(_DTYPE, tensors))
 
 
 class _Stepper:
@@ -49,24 +49,33 @@ class _Stepper:
         )
 
     def __call__(self, grads: Sequence[torch.Tensor], step: Step) -> None:
-        # Tensors made in a caller's inference mode could not be updated outside it.
-        with torch.inference_mode(False), torch.no_grad():
-            layouts = _layouts(self.weights)
-            if layouts != self.layouts:
-                self._arrange()
-                self.layouts = layouts
-            if grads and _layouts(grads) != layouts:
-                grads = list(map(self._fitted, self.weights, grads))
-            if step.grad_scale != 1.0:
-                grads = torch._foreach_mul(list(grads), step.grad_scale)
-            if step.shrink != 1.0:
-                torch._foreach_mul_(self.weights, step.shrink)
-            if isinstance(self.rule, AdamRule):
-                self._adam(self.rule, list(grads), step)
-            elif isinstance(self.rule, SGDRule):
-                self._sgd(self.rule, list(grads), step)
-            else:
-                torch._foreach_lerp_(self.kept[0], self.weights, step.lr)
+        if torch.is_inference_mode_enabled():  # tensors made in it could not be updated outside it
+            with torch.inference_mode(False):
+                return self(grads, step)
+        grad_mode = torch.is_grad_enabled()
+        try:
+            torch._C._set_grad_enabled(False)  # as torch.no_grad, less an object
+            return self._step(grads, step)
+        finally:
+            torch._C._set_grad_enabled(grad_mode)
+
+    def _step(self, grads: Sequence[torch.Tensor], step: Step) -> None:
+        layouts = _layouts(self.weights)
+        if layouts != self.layouts:
+            self._arrange()
+            self.layouts = layouts
+        if grads and _layouts(grads) != layouts:
+            grads = list(map(self._fitted, self.weights, grads))
+        if step.grad_scale != 1.0:
+            grads = torch._foreach_mul(list(grads), step.grad_scale)
+        if step.shrink != 1.0:
+            torch._foreach_mul_(self.weights, step.shrink)
+        if isinstance(self.rule, AdamRule):
+            self._adam(self.rule, list(grads), step)
+        elif isinstance(self.rule, SGDRule):
+            self._sgd(self.rule, list(grads), step)
+        else:
+            torch._foreach_lerp_(self.kept[0], self.weights, step.lr)
 
     @staticmethod
     def _fitted(weight: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:

@@ -172,11 +172,11 @@ def torch_wheel(session):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             download = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", f"{scratch}/wheel"]
-            sources = ([], ["--retries=1", "--index-url=https://download.pytorch.org/whl/cpu"])
-            if not any(
-                subprocess.run([*download, f"{TORCH}+cpu", *each]).returncode == 0 for each in sources
-            ):
-                session.warn(f"No CPU build of {TORCH} is at hand. Using the default one, of several GB.")
+            if subprocess.run([*download, f"{TORCH}+cpu"]).returncode:
+                session.warn(
+                    f"pip finds no CPU build of {TORCH}, so this takes the default one, of several GB. "
+                    "To avoid that, set PIP_EXTRA_INDEX_URL to PyTorch's index of CPU builds."
+                )
                 return TORCH
             # Another session may have got there first.
             with contextlib.suppress(OSError):

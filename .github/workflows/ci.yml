@@ -55,3 +55,5 @@ jobs:
       - run: ./dev test "$SESSION"
         env:
           SESSION: ${{ matrix.name }}
+          # Set this repository variable to PyTorch's index of CPU builds, to save several GB a job.
+          PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }}

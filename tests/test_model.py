@@ -277,3 +277,9 @@ def test_bad_input_gets_an_error_with_the_way_out(call, builtin, message):
     with pytest.raises(cg.CrossgradError, match=message) as caught:
         call()
     assert isinstance(caught.value, builtin)
+
+
+def test_a_layer_built_by_its_first_pass_keeps_that_passes_gradients():
+    model = cg.Linear(2)
+    model.begin_update(X)[1](np.ones((6, 2)))
+    np.testing.assert_equal(model.get_grads()["bias"], [6, 6])

@@ -106,7 +106,8 @@ class Layer:
             before = self.weights
             self.weights = {name: weight_of(owners[name]) for name in variables.params}
             # A gradient belongs to its weight, not to whatever has taken that weight's name.
-            self.grads = {n: g for n, g in self.grads.items() if self.weights.get(n) is before.get(n)}
+            replaced = {name for name, weight in before.items() if self.weights.get(name) is not weight}
+            self.grads = {name: grad for name, grad in self.grads.items() if name not in replaced}
             self._owners = owners
         return variables
 

@@ -60,16 +60,20 @@ class LoadChecks(ModelKit):
     def test_memory_stays_flat(self) -> None:
         model, optimizer, X = self._dense(64, 32).model, Adam(), sample(64, 64)
 
-        def run(steps: int) -> tuple[int, int]:
+        def run(steps: int) -> None:
             for _ in range(steps):
                 model.begin_update(X)  # a dropped backprop
                 step(model, optimizer, X)
             gc.collect()
-            return _resident_bytes(), len(gc.get_objects())
 
-        before, after = run(300), run(self.memory_steps)
+        # Objects are counted outside the measured span, since the list of them takes megabytes itself.
+        run(300)
+        objects = len(gc.get_objects())
+        resident = _resident_bytes()
+        run(self.memory_steps)
+        grown = _resident_bytes() - resident
+        added = len(gc.get_objects()) - objects
         advice = "Keep residuals in what forward returns, never on the handle or in a cache"
         # One leaked input or output in each step would be 8 KB or more.
-        grown = after[0] - before[0]
         expect(grown < 2**23 + 1024 * self.memory_steps, f"memory grew by {grown:,} bytes. {advice}")
-        expect(after[1] - before[1] < 200 + self.memory_steps / 10, f"Python objects pile up. {advice}")
+        expect(added < 200 + self.memory_steps / 10, f"Python objects pile up. {advice}")

@@ -155,6 +155,17 @@ def set_variables(handle: Handle, values: Mapping[str, Any]) -> bool | None:
     """
 
 
+# Optional: functions with state.
+
+
+@_hookspec
+def adapt_with_state(native: Any, params: Any, state: Any, compile: Compile) -> Handle | None:
+    """Do what `adapt` does, for `cg.wrap(..., state=state)`. See `FunctionState`.
+
+    A function is called as `native(params, state, *args)`. Only a training pass keeps its new state.
+    """
+
+
 # Optimizers.
 
 
@@ -258,7 +269,7 @@ def write_native(handle: Handle, path: Path) -> bool | None:
 def copy(handle: Handle, memo: dict[int, Any]) -> Handle | None:
     """Return a handle on an independent copy of the model. `memo` is `copy.deepcopy`'s.
 
-    Default: `adapt` on deep copies of `handle.native` and `handle.params`.
+    Default: `adapt` on deep copies of `handle.native`, `handle.params` and `handle.function_state`.
     """
 
 

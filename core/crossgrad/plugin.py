@@ -37,6 +37,7 @@ from ._kernel.rules import AdamRule, AverageRule, Rule, SGDRule, Slots, Step, St
 from ._kernel.tree import ONE_ARRAY, Structure, flatten, is_array, map_arrays
 from ._models.model import wrapper_for
 from ._old_paths import keep_old_paths
+from ._training.function_state import FunctionState, Requests
 from .driver import Driver
 from .hookspecs import hookimpl
 
@@ -51,6 +52,7 @@ __all__ = [
     "DeviceArray",
     "Driver",
     "FunctionParams",
+    "FunctionState",
     "Handle",
     "NDArray",
     "NativeOptimizer",
@@ -58,6 +60,7 @@ __all__ = [
     "Plugin",
     "Portable",
     "Precision",
+    "Requests",
     "Rule",
     "SGDRule",
     "Shapes",

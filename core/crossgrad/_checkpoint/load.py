@@ -8,7 +8,7 @@ import warnings
 from typing import Any
 
 from .._kernel.errors import ArgumentTypeError, CheckpointError, CrossgradWarning, StateError, with_context
-from .._training.layer import WrappedLayer, adapt
+from .._training.layer import WrappedLayer, adapt, function_state_of
 from .._training.layer_set import LayerSet
 from .._training.optimizers import Optimizer
 from .._training.weight_records import WeightRecord
@@ -174,7 +174,8 @@ def _replace_native(layer: WrappedLayer, native: Any, label: str) -> None:
     if layer.links and layer.variables().owners is not None:
         raise StateError(f"{label} returned a new model, but a host holds the old one. Load it in place.")
     try:
-        _, handle = adapt(native, layer.handle.params, layer.options.compile, [layer.framework])
+        state = function_state_of(layer.handle)
+        _, handle = adapt(native, layer.handle.params, layer.options.compile, [layer.framework], state)
     except Exception as error:
         raise with_context(error, f"cannot use what {label} returned") from error
     layer.replace_handle(handle)

@@ -18,15 +18,17 @@ _EMPTY: Mapping[str, Any] = MappingProxyType({})
 class Handle:
     """A plugin's record of one wrapped object. Subclass it to keep caches or compiled functions.
 
-    The core copies and pickles a model by adapting `native` and `params` again, so both must be current.
+    Copies and pickles adapt `native`, `params` and `function_state` again, so those must be current.
 
     Attributes:
         native: The user's model or function, which `model.native` returns.
         params: The function's weights, nested as the user gave them, or None.
+        function_state: Its state, likewise. Only a handle from `adapt_with_state` has any.
         hides_losses: Set it if `backward` may add a loss that `own_loss` does not report.
     """
 
     hides_losses = False
+    function_state: Any = None
 
     def __init__(self, native: Any, params: Any = None) -> None:
         self.native = native

@@ -17,6 +17,7 @@ class FunctionParams:
         framework: The framework to convert them to.
         make_variable: Turns a private array into what the framework trains.
         variable_type: Instances of it are trained in place and not copied.
+        allow_empty: Whether there may be no array, as for a function that has only state.
 
     Attributes:
         arrays: The weights by name, such as `"layers.0.w"`. Replace entries to set them.
@@ -29,10 +30,11 @@ class FunctionParams:
         framework: str,
         make_variable: Callable[[Any], Any] = lambda array: array,
         variable_type: type | tuple[type, ...] = (),
+        allow_empty: bool = False,
     ) -> None:
         arrays, self._structure = flatten(params)
         names = [".".join(map(str, path)) or "params" for path in self._structure.paths()]
-        if not names or len(set(names)) != len(names):
+        if not (names or allow_empty) or len(set(names)) != len(names):
             raise ArgumentError(
                 f"params must be a dict of arrays whose paths differ; its arrays are at {names}"
             )

@@ -46,6 +46,7 @@ class Hooks:
         self.get_variables = always_answers(hookspecs.get_variables)
         self.set_variables = always_answers(hookspecs.set_variables)
 
+        self.adapt_with_state = may_decline(hookspecs.adapt_with_state)
         self.create_optimizer = always_answers(hookspecs.create_optimizer)
         self.adapt_optimizer = always_answers(hookspecs.adapt_optimizer)
         self.gradient_norm = always_answers(hookspecs.gradient_norm)

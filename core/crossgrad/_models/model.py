@@ -89,6 +89,7 @@ class Model:
         framework: str | None = None,
         name: str | None = None,
         params: Any = None,
+        state: Any = None,
         convert_inputs: Converter | None = None,
         convert_outputs: Converter | None = None,
         optimizer: Callable[[Any], Any] | None = None,
@@ -106,6 +107,8 @@ class Model:
             framework: The framework's name. A function needs it.
             name: What messages call this layer. By default, the name of its class.
             params: A function's weights, as a dict of arrays. It is then called as `fn(params, *args)`.
+            state: A function's running statistics and the like. It is then called as
+                `fn(params, state, *args)`, and returns `(Y, new_state)`. Only training keeps the new state.
             convert_inputs: `(model, X, is_train) -> (ArgsKwargs, reverse)`, where `reverse` maps an
                 `ArgsKwargs` of gradients to `dX`.
             convert_outputs: `(model, (X, native_output), is_train) -> (Y, reverse)`, where `reverse`
@@ -136,7 +139,7 @@ class Model:
         model = cls.__new__(cls)
         if cls.__init__ is not Model.__init__ and _needs_no_arguments(cls):
             cls.__init__(model)
-        model._layer = make_layer(native, framework, name, params, options)
+        model._layer = make_layer(native, framework, name, params, state, options)
         converters = {"convert_inputs": convert_inputs, "convert_outputs": convert_outputs}
         for attribute, converter in converters.items():
             if converter is not None:

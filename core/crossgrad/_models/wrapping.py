@@ -10,12 +10,12 @@ from .._training.scaler import GradScaler
 
 
 def make_layer(
-    native: Any, framework: str | None, name: str | None, params: Any, options: Options
+    native: Any, framework: str | None, name: str | None, params: Any, state: Any, options: Options
 ) -> WrappedLayer:
     _check_options(options)
     if isinstance(native, type):
         raise ArgumentTypeError(f"cannot wrap the class {native.__qualname__}. Wrap an instance of it.")
-    owner, handle = adapt(native, params, options.compile, _candidates(native, framework))
+    owner, handle = adapt(native, params, options.compile, _candidates(native, framework), state)
     if options.mixed_precision and not owner.plugin.mixed_precision:
         raise NotSupportedError(
             f"the {owner.name} plugin cannot compute in mixed precision. Wrap this layer without it; "

@@ -15,7 +15,7 @@ from .._kernel.cache import BoundedCache
 from .._kernel.contract import Compile, Handle, NativeOptimizer, Precision, Variables
 from .._kernel.convert import admit
 from .._kernel.discovery import get_framework
-from .._kernel.errors import ArgumentTypeError, CrossgradError, type_name, with_context
+from .._kernel.errors import ArgumentTypeError, CrossgradError, NotSupportedError, type_name, with_context
 from .._kernel.framework import Framework
 from .._kernel.loading import hooks_of
 from .optimizers import Optimizer
@@ -54,12 +54,16 @@ class _OwnOptimizer(NamedTuple):
 
 
 def adapt(
-    native: Any, params: Any, compile: Compile, candidates: list[Framework]
+    native: Any, params: Any, compile: Compile, candidates: list[Framework], state: Any = None
 ) -> tuple[Framework, Handle]:
     """Return the first of the frameworks that accepts the native object, and its handle."""
     for framework in candidates:
         try:
-            handle = hooks_of(framework).adapt(native, params, compile)
+            hooks = hooks_of(framework)
+            if state is None:
+                handle = hooks.adapt(native, params, compile)
+            else:
+                handle = hooks.adapt_with_state(native, params, state, compile)
         except CrossgradError:
             raise
         except Exception as error:
@@ -67,10 +71,25 @@ def adapt(
         if handle is not None:
             return framework, handle
     names = " or ".join(framework.name for framework in candidates)
+    if state is not None:
+        if not any("adapt_with_state" in hooks_of(framework).implemented for framework in candidates):
+            raise NotSupportedError(
+                f"the {names} plugin cannot wrap a function with `state`: it has no `adapt_with_state` hook. "
+                "Leave `state` out, or use another framework."
+            )
+        raise ArgumentTypeError(
+            f"the {names} plugin cannot wrap a {type_name(native)} with `state`, which is for functions. "
+            "A model holds its own state."
+        )
     raise ArgumentTypeError(
         f"the {names} plugin cannot wrap a {type_name(native)}{'' if params is None else ' with params'}. "
         "Give it one of that framework's models, or a function."
     )
+
+
+def function_state_of(handle: Handle) -> Any:
+    """Return the `state` to adapt a handle's native object with. A handle need not subclass `Handle`."""
+    return getattr(handle, "function_state", None)
 
 
 class WrappedLayer:
@@ -288,21 +307,30 @@ class WrappedLayer:
     def _settings(self) -> tuple[str, Options, GradScaler]:
         return self.name, self.options, self._default_scaler
 
+    def _ingredients(self) -> tuple[Any, Any, Any]:
+        """Return the native object, `params` and `state` that `wrap` would make this layer from."""
+        return self.handle.native, self.handle.params, function_state_of(self.handle)
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Hook callers and traced functions cannot be pickled, so the native object is adapted anew.
-        return _unpickle, (self.framework.name, self.handle.native, self.handle.params, self._settings())
+        native, params, state = self._ingredients()
+        return _unpickle, (self.framework.name, native, params, self._settings(), state)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> WrappedLayer:
         handle = self.hooks.copy(self.handle, memo)
         if handle is None:
-            native, params = deepcopy((self.handle.native, self.handle.params), memo)
-            _, handle = adapt(native, params, self.options.compile, [self.framework])
+            native, params, state = deepcopy(self._ingredients(), memo)
+            _, handle = adapt(native, params, self.options.compile, [self.framework], state)
         return WrappedLayer(self.framework, handle, *deepcopy(self._settings(), memo))
 
 
 def _unpickle(
-    framework_name: str, native: Any, params: Any, settings: tuple[str, Options, GradScaler]
+    framework_name: str,
+    native: Any,
+    params: Any,
+    settings: tuple[str, Options, GradScaler],
+    state: Any = None,
 ) -> WrappedLayer:
     name, options, default_scaler = settings
-    framework, handle = adapt(native, params, options.compile, [get_framework(framework_name)])
+    framework, handle = adapt(native, params, options.compile, [get_framework(framework_name)], state)
     return WrappedLayer(framework, handle, name, options, default_scaler)

@@ -90,7 +90,9 @@ def build(kinds, seed, native=None):
     scaler = cg.GradScaler(4.0, growth_interval=3)
     model = cg.chain(*(block(native, grad_scaler=scaler) for block in blocks), cg.Linear(WIDTH))
     model.initialize(*batch(0))
-    return model, cg.Adam(lambda t: 0.05 / (1 + t), weight_decay=0.1, max_grad_norm=1.0, averages=True)
+    settings = {"weight_decay": 0.1, "max_grad_norm": 1.0, "averages": True}
+    groups = {"*bias": {"lr": lambda t: 0.02 / (2 + t), "weight_decay": 0.0}}
+    return model, cg.Adam(lambda t: 0.05 / (1 + t), groups=groups, **settings)
 
 
 def train(model, optimizer, steps):

@@ -16,6 +16,7 @@ from .._kernel.errors import ArgumentError, ArgumentTypeError, CheckpointError, 
 from .._old_paths import find_moved
 from .._training.layer_set import LayerSet
 from .._training.optimizers import Optimizer
+from .._training.settings import checked_flag
 from .atomic import new_file, new_path
 from .container import looks_like_safetensors
 from .load import load
@@ -98,6 +99,7 @@ def from_bytes(layers: LayerSet, data: bytes, optimizer: Optimizer | None, stric
         raise ArgumentTypeError(
             f"from_bytes takes bytes, not a {type_name(data)}. For a path, use from_disk."
         )
+    strict = checked_flag("strict", strict)
     with _saving_or_loading(layers, optimizer, "cannot load this data"):
         load(layers, FileSource(io.BytesIO(bytes(data))), optimizer, strict, "the data")
     layers.push_to_hosts()
@@ -107,7 +109,7 @@ def from_disk(
     layers: LayerSet, path: str | os.PathLike[str], optimizer: Optimizer | None, strict: bool
 ) -> None:
     target = _as_path(path)
-    name = repr(str(target))
+    name, strict = repr(str(target)), checked_flag("strict", strict)
     with _saving_or_loading(layers, optimizer, f"cannot load {name}"), open_file(target) as file:
         start = file.read(9)
         # A file too short to tell is read as ours, which reports that it has been cut off.

@@ -9,6 +9,7 @@ from .._kernel.arrays import Portable
 from .._kernel.contract import Wanted
 from .._kernel.convert import export_tree
 from .._kernel.tree import flatten
+from .._training.interrupts import delays_interrupts
 from .._training.layer_set import ByLayer
 from .._training.model_pass import Pass
 from .model import Internals
@@ -32,6 +33,7 @@ class FlatPass:
         output_structure: What the output's arrays are nested in.
     """
 
+    @delays_interrupts
     def __init__(
         self, model: Internals, X: Any, *, train: bool, wanted: Wanted | None, losses: bool = False
     ) -> None:
@@ -67,6 +69,7 @@ class FlatPass:
             self.run.restore_state()
             raise
 
+    @delays_interrupts
     def backward(self, grads: Sequence[Any], loss_scale: float = 1.0) -> tuple[list[Any], ByLayer[Any]]:
         """Take a gradient or None for each output. Return the same for each input, and the weights'."""
         assert self._backward is not None

@@ -21,6 +21,7 @@ from .._kernel.errors import ArgumentTypeError, StateError, with_context
 from .._kernel.tree import ArgsKwargs
 from .._training.assignment import Assignment, assign, check_assignments
 from .._training.caller import Caller, detached_copy
+from .._training.interrupts import delays_interrupts, held, uninterrupted
 from .._training.layer import Options, WrappedLayer
 from .._training.layer_pass import predict_array, run_layer
 from .._training.layer_set import LayerSet, arrays_of
@@ -29,7 +30,7 @@ from .._training.moving import move_layers
 from .._training.optimizers import Averages, Optimizer
 from .._training.resizing import resize_model
 from .._training.scaler import GradScaler
-from .._training.settings import checked_count
+from .._training.settings import checked_count, checked_flag
 from .._training.step import finish_update
 from .converters import convert_to_arguments, convert_to_output, run_converted
 from .initialize import initialize, label_width
@@ -242,6 +243,7 @@ class Model:
 
         return Y, backward
 
+    @delays_interrupts
     def initialize(self, X: Any = None, Y: Any = None) -> Self:
         """Build lazy layers, inferring widths from a sample and from neighbours, and return the model.
 
@@ -251,6 +253,7 @@ class Model:
         initialize(self._leaves(), X, Widths(n_out=label_width(Y)))
         return self
 
+    @delays_interrupts
     def predict(self, X: Any) -> Any:
         """Return the output in inference mode, in the kind of array that went in."""
         if type(X) is np.ndarray and self._is_plain():
@@ -262,6 +265,7 @@ class Model:
         native_output, _ = self._run(X, Pass(train=False, record=False), "")
         return caller.outputs(native_output)
 
+    @delays_interrupts
     def begin_update(self, X: Any, train: bool = True) -> tuple[Any, Callable[[Any], Any]]:
         """Return the output in training mode, and `backprop`.
 
@@ -277,7 +281,7 @@ class Model:
             {'w': array(3.)}
         """
         layers = self._layer_set.pull_from_hosts()
-        caller, run = Caller(X), Pass(train=bool(train), record=True)
+        caller, run = Caller(X), Pass(train=checked_flag("train", train), record=True)
         try:
             native_output, backward = self._run(X, run, "")
             Y = caller.outputs(native_output)
@@ -302,8 +306,9 @@ class Model:
                 layers.push_to_hosts()
             return dX
 
-        return Y, backprop
+        return Y, held(backprop)
 
+    @uninterrupted
     def finish_update(self, optimizer: Optimizer | None = None) -> None:
         """Take one step on the summed gradients, then clear them.
 
@@ -331,6 +336,7 @@ class Model:
         """Return a NumPy copy of each weight's summed gradient: zeros for a weight that has none."""
         return self._layer_set.copy_grads()
 
+    @uninterrupted
     def set_params(self, mapping: Mapping[str, Any] | Averages) -> None:
         """Set some or all weights or state by name, or set the weights to `optimizer.averages`."""
         layers = self._layer_set.pull_from_hosts()
@@ -412,6 +418,7 @@ class Model:
         from_disk(self._layer_set, path, optimizer, strict)
         return self
 
+    @uninterrupted
     def to_device(self, device: str) -> Self:
         """Move weights, gradients and optimizer state to `"cpu"`, `"gpu"`, `"gpu:N"` or `"mps"`."""
         move_layers(self._layer_set.pull_from_hosts(), parse_device(device))
@@ -433,6 +440,7 @@ class Model:
         """Give the first linear layer `n` inputs, keeping trained weights and their optimizer state."""
         return self._resize("input", n)
 
+    @uninterrupted
     def _resize(self, side: Side, n: int) -> Self:
         self._layer_set.pull_from_hosts()
         resize_model([(leaf.prefix, leaf.layer) for leaf in self._leaves()], side, checked_count("n", n))

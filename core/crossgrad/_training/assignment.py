@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from .._kernel.arrays import Portable, is_differentiable
 from .._kernel.convert import export
 from .._kernel.errors import ArgumentError, ArgumentTypeError, ShapeError, suggest, type_name
-from .._kernel.tree import is_array
+from .interrupts import uninterrupted
 from .layer_set import ByLayer, Entry, Index, LayerSet
 from .optimizers import Averages
+from .settings import checked_array
 
 Assignment = tuple[Entry, Portable]
 
@@ -34,7 +33,7 @@ def check_assignments(layers: LayerSet, mapping: Any) -> list[Assignment]:
                 f"the model has no weight called {name!r}.{suggest(name, entries)} "
                 "get_params() lists the names."
             )
-        new, old = export([value if is_array(value) else np.asarray(value), entry.array])
+        new, old = export([checked_array(f"the value for {name!r}", value), entry.array])
         _require_fit(name, new, old)
         assignments.append((entry, new))
     return assignments
@@ -58,6 +57,7 @@ def _averages(index: Index, averages: Averages) -> Iterator[Assignment]:
             yield entry, export([kept.arrays["average"]])[0]
 
 
+@uninterrupted
 def assign(assignments: list[Assignment]) -> None:
     """Write checked values, cast to the variables' dtypes. Of two for one tied weight, the last counts."""
     by_layer: ByLayer[Assignment] = {}

@@ -126,7 +126,7 @@ class WrappedLayer:
         self.is_borrowing = False
         self.lock = threading.RLock()
         self._tracked_owners: Mapping[str, object] | None = None
-        self._steppers: weakref.WeakKeyDictionary[Optimizer, dict[Any, Any]] = weakref.WeakKeyDictionary()
+        self._steppers: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()
         self._own_optimizer: _OwnOptimizer | None = None
         self._default_scaler = default_scaler or GradScaler()
 
@@ -255,7 +255,7 @@ class WrappedLayer:
 
     # Optimizers
 
-    def stepper_cache(self, optimizer: Optimizer) -> dict[Any, Any]:
+    def stepper_cache(self, optimizer: Optimizer) -> BoundedCache[Any, Any]:
         """Return where a step keeps the steppers that it has made for this layer and optimizer."""
         cache = self._steppers.get(optimizer)
         if cache is None:

@@ -8,6 +8,7 @@ from .._kernel.arrays import NDArray, device_of, is_float, on_cpu
 from .._kernel.convert import admit, export, framework_of, to_numpy
 from .._kernel.errors import ArgumentError, ArgumentTypeError, ShapeError, type_name
 from .._kernel.tree import is_array
+from .settings import checked_array
 
 
 class _Prediction:
@@ -31,7 +32,7 @@ class _Prediction:
 
 
 def _targets(value: Any) -> NDArray:
-    return to_numpy(value if is_array(value) else np.asarray(value))
+    return to_numpy(checked_array("the targets", value))
 
 
 def cross_entropy(logits: Any, labels: Any) -> tuple[float, Any]:

@@ -45,6 +45,8 @@ def cached_stepper(
     for own_slots, weight in zip(slots, read_variables(layer, names).values(), strict=True):
         _fit_slots(layer, own_slots, rule, weight, placement.device)
     stepper = create_stepper(layer, rule, names, slots)
+    # Each group has a stepper of its own. If they did not all fit, every step would trace them anew.
+    cache.limit = max(cache.limit, 4 * len(optimizer.groups))
     cache[key] = _Cached(stepper, slots, placement)
     return stepper
 

@@ -162,3 +162,15 @@ def test_seed_reaches_new_workers_and_running_ones(start):
         cg.seed(seed)
         outputs.append(first.begin_update(X)[0])
     assert (outputs[0] == outputs[2]).all() and (outputs[0] != outputs[1]).any()
+
+
+@with_torch
+def test_groups_step_in_the_worker_as_they_do_here(twins):
+    isolated, plain = twins("torch_guests:tied_chain")
+    start = plain.get_params()
+    still, *others = start
+    groups = {still: {"lr": 0.0}, "*bias": {"lr": lambda t: 0.3 / (1 + t), "weight_decay": 0.0}}
+    for model in (isolated, plain):
+        train(model, cg.Adam(0.01, weight_decay=0.5, groups=groups))
+    assert_same(isolated, plain)
+    assert [name for name, value in isolated.get_params().items() if (value != start[name]).any()] == others

@@ -23,6 +23,7 @@ from ._kernel.errors import (
 )
 from ._kernel.seed import seed
 from ._kernel.tree import ArgsKwargs
+from ._models.branches import branch, concatenate, parallel, residual
 from ._models.chain import chain
 from ._models.layers import Dropout, Linear, Relu
 from ._models.model import Model, wrap
@@ -64,9 +65,11 @@ __all__ = [
     "ShapeError",
     "StateError",
     "TranslationError",
+    "branch",
     "chain",
     "check_gradients",
     "compare",
+    "concatenate",
     "convert",
     "cross_entropy",
     "default_deserialize",
@@ -74,8 +77,10 @@ __all__ = [
     "embed",
     "get_ops",
     "mean_squared_error",
+    "parallel",
     "port",
     "registry",
+    "residual",
     "resolve",
     "seed",
     "translate",

@@ -14,6 +14,7 @@ import catalogue
 
 from ._kernel.discovery import all_frameworks
 from ._kernel.errors import ArgumentError, ArgumentTypeError, ConfigError, suggest, type_name, with_context
+from ._models.branches import branch, concatenate, parallel, residual
 from ._models.chain import chain
 from ._models.layers import Dropout, Linear, Relu
 from ._training.optimizers import SGD, Adam
@@ -107,6 +108,10 @@ class Registry:
 
 registry = Registry()
 registry.layers.register("chain.v1", func=chain)
+registry.layers.register("residual.v1", func=residual)
+registry.layers.register("branch.v1", func=branch)
+registry.layers.register("concatenate.v1", func=concatenate)
+registry.layers.register("parallel.v1", func=parallel)
 registry.layers.register("Linear.v1", func=Linear)
 registry.layers.register("Relu.v1", func=Relu)
 registry.layers.register("Dropout.v1", func=Dropout)

@@ -12,6 +12,7 @@ from typing import Any
 _NEW_PATHS = {
     "crossgrad._arrays": "crossgrad._kernel.arrays",
     "crossgrad._chain": "crossgrad._models.chain",
+    "crossgrad._chain:NotOneLayerError": "crossgrad._models.combinator:NotOneLayerError",
     "crossgrad._checkpoint:default_deserialize": "crossgrad:default_deserialize",
     "crossgrad._checkpoint:default_serialize": "crossgrad:default_serialize",
     "crossgrad._checks": "crossgrad._diagnostics",

@@ -17,8 +17,8 @@ from ._kernel.rules import Rule, Slots, Step, Stepper
 from ._kernel.tree import Structure, flatten
 from ._models.flat_pass import FlatPass
 from ._models.initialize import initialize
-from ._models.leaf import outer_widths
 from ._models.model import Internals, Model
+from ._models.widths import outer_widths
 from ._training.caller import detached_copy
 from ._training.layer import WrappedLayer
 from ._training.layer_set import LayerSet, arrays_of
@@ -126,12 +126,12 @@ class Driver:
             layer.write(export_named(part))
 
     def get_widths(self) -> Widths:
-        """Return the widths of the outermost layers that decide their own."""
-        return outer_widths(self._internals.leaves)
+        """Return the widths that the model takes and gives."""
+        return outer_widths(self._internals.wiring)
 
     def initialize(self, X: Any, widths: Widths) -> None:
         """Build what is lazy, from a sample, which may be None, and the neighbours' widths."""
-        initialize(self._internals.leaves, X, widths)
+        initialize(self._internals.wiring, X, widths.n_in, widths.n_out)
 
     def create_slots(self, name: str, arrays: Mapping[str, Any]) -> Slots:
         """Return slots for a weight, with copies of `arrays` in its framework and on its device."""

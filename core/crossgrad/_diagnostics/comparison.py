@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._kernel.arrays import NDArray, is_differentiable
 from .._kernel.tree import Structure, show_path
+from .._models.leaf import Leaf
 from .._models.model import Internals, as_model
+from .._models.nested_flow import entries_of
+from .._models.running import run_wiring
+from .._models.wiring import Combination, Wiring, stages_of
+from .._training.caller import detached_copy
 from .._training.model_pass import Pass
 from .probing import numpy_arrays, random_gradients, undisturbed, wide
 from .report import Finding, Report
@@ -21,18 +27,27 @@ class _Value(NamedTuple):
 
 
 class _Trace:
-    """A model's values at the input and after each layer, and then the gradients at the same places."""
+    """A model's values at the input and after each stage, and then the gradients at the same places."""
 
-    def __init__(self, model: Internals, X: Any) -> None:
-        self.labels, self.backwards = [], []
+    def __init__(self, wiring: Wiring, X: Any) -> None:
+        self.stages = list(stages_of(wiring))
+        self.backwards, self.inputs = [], []
         self.values = [_Value(*numpy_arrays(X))]
         run = Pass(train=False, record=True, weight_grads=False, use_scalers=False)
-        for leaf in model.leaves:
-            X, backward = leaf.run(X, run)
+        for stage in self.stages:
+            self.inputs.append(None if isinstance(stage, Leaf) else detached_copy(X))
+            X, backward = run_wiring(stage, X, run)
             assert backward is not None
-            self.labels.append(leaf.label)
             self.backwards.append(backward)
             self.values.append(_Value(*numpy_arrays(X)))
+
+    def traces_within(self, position: int) -> Iterator[_Trace]:
+        """Yield a trace for each part of a stage. A leaf has none."""
+        stage, X = self.stages[position], self.inputs[position]
+        if isinstance(stage, Leaf):
+            return
+        for index, part in enumerate(stage.parts):
+            yield _Trace(part, entries_of(X, len(stage.parts))[index] if stage.kind == "parallel" else X)
 
     def gradients(self, dY: list[Any]) -> list[_Value]:
         grads = self.values[-1].structure.mirror(dY)
@@ -78,7 +93,7 @@ def _in_order(value: _Value, paths: list[Any]) -> list[NDArray]:
 def compare(a: Any, b: Any, X: Any, *, rtol: float = 1e-4, atol: float = 1e-7) -> Report:
     """Check that two versions of a model agree in outputs and input gradients, in inference mode.
 
-    For chains, the report names the layers where they first part. The models are left as they were.
+    The report names the layers where they first part. The models are left as they were.
 
     Args:
         a: A `Model`, or anything that `wrap` takes.
@@ -96,21 +111,23 @@ def compare(a: Any, b: Any, X: Any, *, rtol: float = 1e-4, atol: float = 1e-7) -
     """
     first, second = Internals(as_model(a)), Internals(as_model(b))
     with undisturbed(first.layers), undisturbed(second.layers):
-        return _Comparison(_Trace(first, X), _Trace(second, X), rtol, atol).report()
+        return _Comparison(_Trace(first.wiring, X), _Trace(second.wiring, X), rtol, atol).report()
 
 
 class _Comparison:
-    """Two traces. A place is a position in each of them: 0 is the input, and 1 follows the first layer."""
+    """Two traces. A place is a position in each of them: 0 is the input, and 1 follows the first stage."""
 
     def __init__(self, a: _Trace, b: _Trace, rtol: float, atol: float) -> None:
-        self.a, self.b = a, b
+        self.a, self.b, self.tolerances = a, b, (rtol, atol)
+        self.parting: str | None = None  # the layers where they first part, once `report` has found them
         self.difference = functools.partial(_difference, rtol=rtol, atol=atol)
 
     def report(self) -> Report:
         a, b = self.a, self.b
         meetings = self._places_with_equal_values()
         if detail := self.difference(a.values[-1], b.values[-1], "Y"):
-            summary = f"The outputs differ. The models first part at {self._layers_after(meetings[-1])}."
+            self.parting = self._layers_after(meetings[-1], "outputs")
+            summary = f"The outputs differ. The models first part at {self.parting}."
             return Report(summary, (Finding("outputs", False, detail),))
 
         outputs = a.values[-1]
@@ -127,14 +144,14 @@ class _Comparison:
             return Report("The models agree in outputs and input gradients.", findings)
         # Gradients flow backwards, so they first part at the last place where they differ.
         last_place = [place for place, detail in details.items() if detail][-1]
-        layers = self._layers_after(last_place)
+        self.parting = self._layers_after(last_place, "input gradients")
         return Report(
-            f"The outputs agree, and the input gradients differ. They first part at {layers}.", findings
+            f"The outputs agree, and the input gradients differ. They first part at {self.parting}.", findings
         )
 
     def _places_with_equal_values(self) -> list[tuple[int, int]]:
         """Return the input's place, and those between layers where both models hold the same values."""
-        length_a, length_b = len(self.a.labels), len(self.b.labels)
+        length_a, length_b = len(self.a.stages), len(self.b.stages)
         places = [(0, 0)]
         for i in range(1, length_a):
             _, last_matched = places[-1]
@@ -145,5 +162,19 @@ class _Comparison:
                     break
         return places
 
-    def _layers_after(self, place: tuple[int, int]) -> str:
-        return f"a's {self.a.labels[place[0]]} and b's {self.b.labels[place[1]]}"
+    def _layers_after(self, place: tuple[int, int], what_differs: str) -> str:
+        """Name the stages after a place or, if they combine their parts alike, the parts that differ."""
+        ours, theirs = self.a.stages[place[0]], self.b.stages[place[1]]
+        if _combine_alike(ours, theirs):
+            for traces in zip(self.a.traces_within(place[0]), self.b.traces_within(place[1]), strict=True):
+                inner = _Comparison(*traces, *self.tolerances)
+                wrong = [finding.where for finding in inner.report().findings if not finding.ok]
+                if inner.parting and what_differs in wrong:
+                    return inner.parting
+        return f"a's {ours.label} and b's {theirs.label}"
+
+
+def _combine_alike(a: Wiring, b: Wiring) -> bool:
+    if isinstance(a, Combination) and isinstance(b, Combination):
+        return (a.kind, len(a.parts)) == (b.kind, len(b.parts))
+    return False

@@ -15,6 +15,7 @@ from .._kernel.errors import ArgumentError
 from .._kernel.tree import flatten, show_path
 from .._models.leaf import Leaf
 from .._models.model import Internals, as_model
+from .._models.nested_flow import NestedFlow
 from .._training.caller import detached_copy
 from .._training.model_pass import Pass
 from .._training.snapshots import RandomSnapshot, Snapshot
@@ -49,14 +50,17 @@ def check_gradients(model: Any, X: Any, *, tolerance: float = 0.03) -> Report:
     internals.layers.require_built("check gradients")
     findings: list[Finding] = []
     wrong_layers = []
+
+    def check_and_run(leaf: Leaf, X: Any) -> Any:
+        own = _LayerCheck(leaf, X).run(tolerance)
+        findings.extend(own)
+        if not all(finding.ok for finding in own):
+            wrong_layers.append(leaf.label)
+        Y, _ = leaf.run(X, Pass(train=False, record=False))
+        return detached_copy(Y)
+
     with undisturbed(internals.layers):
-        for leaf in internals.leaves:
-            own = _LayerCheck(leaf, X).run(tolerance)
-            findings += own
-            if not all(finding.ok for finding in own):
-                wrong_layers.append(leaf.label)
-            Y, _ = leaf.run(X, Pass(train=False, record=False))
-            X = detached_copy(Y)
+        NestedFlow(check_and_run).walk(internals.wiring, X)
     if not findings:
         raise ArgumentError("there is no gradient to check: no floating-point input or trainable weight")
     if wrong_layers:

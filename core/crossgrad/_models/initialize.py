@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from .._kernel.arrays import is_differentiable, on_cpu
-from .._kernel.contract import Widths
 from .._kernel.convert import export, export_tree
 from .._kernel.errors import with_context
 from .._kernel.tree import flatten, is_array
@@ -17,12 +15,17 @@ from .._training.layer_pass import admit_inputs
 from .._training.model_pass import Pass
 from .._training.snapshots import Snapshot
 from .leaf import Leaf
+from .nested_flow import NestedFlow
+from .widths import NestedWidth, Use, WidthInference
+from .wiring import Wiring
 
 
-def label_width(Y: Any) -> int | None:
+def label_width(Y: Any) -> NestedWidth:
     """Return the output width that a sample of targets implies: their own, or the number of classes."""
     if isinstance(Y, list) and all(isinstance(label, int) for label in Y):
         Y = np.array(Y, int)
+    if isinstance(Y, tuple | list):
+        return tuple(map(label_width, Y))
     if not is_array(Y):
         return None
     (targets,) = export([Y])
@@ -36,36 +39,44 @@ def label_width(Y: Any) -> int | None:
     return labels.shape[1] if is_one_hot else int(labels.max()) + 1
 
 
-def initialize(leaves: Sequence[Leaf], X: Any, outer: Widths) -> None:
-    """Build the layers in order. The sample `X` may be None. `outer` has the whole model's widths."""
-    has_sample = X is not None
-    n_in = outer.n_in
-    for leaf, n_out in zip(leaves, _output_widths(leaves, outer.n_out), strict=True):
-        layer = leaf.layer
-        inputs = call = None
-        try:
-            if has_sample and not layer.variables().built:
-                arrays, structure = flatten(leaf.arguments_for(X))
-                exported = export_tree(arrays, structure, "X")
-                placement = layer.hooks.get_placement(layer.handle)
-                inputs, call = admit_inputs(layer, exported, structure, placement, private=True)
-                n_in = exported[0].shape[-1] if exported and exported[0].shape else None
-            layer.hooks.initialize(layer.handle, inputs, call, Widths(n_in, n_out))
-        except Exception as error:
-            raise with_context(error, f"cannot initialize {leaf.label}") from error
-        if has_sample:
-            X = _output_of(leaf, X)
-        widths = leaf.widths
-        n_in = widths.n_out or (n_in if widths.preserved else None)
+def initialize(wiring: Wiring, X: Any, n_in: NestedWidth = None, n_out: NestedWidth = None) -> None:
+    """Build the layers in order. The sample `X` may be None. The widths are the whole model's."""
+    inference = WidthInference(wiring, n_in, n_out)
+    if X is None:
+        for use in inference.uses:
+            _build(inference, use, None)
+        return
+    uses = iter(inference.uses)
+
+    def build_and_run(leaf: Leaf, X: Any) -> Any:
+        _build(inference, next(uses), (X,))
+        return _output_of(leaf, X)
+
+    NestedFlow(build_and_run).walk(wiring, X)
 
 
-def _output_widths(leaves: Sequence[Leaf], last: int | None) -> list[int | None]:
-    """Return, for each layer, the width that the layers after it expect."""
-    expected = [last]
-    for leaf in reversed(leaves[1:]):
-        widths = leaf.widths
-        expected.append(widths.n_in or (expected[-1] if widths.preserved else None))
-    return expected[::-1]
+def _build(inference: WidthInference, use: Use, sample: tuple[Any] | None) -> None:
+    """Build one layer. `sample` holds its input, which may itself be None."""
+    leaf, layer = use.leaf, use.leaf.layer
+    inputs = call = None
+    try:
+        if sample and is_array(sample[0]) and (shape := getattr(sample[0], "shape", ())):
+            inference.observe_input(use, int(shape[-1]))
+        widths = inference.around(use)
+        was_built = layer.variables().built
+        if sample and not was_built:
+            arrays, structure = flatten(leaf.arguments_for(sample[0]))
+            exported = export_tree(arrays, structure, "X")
+            placement = layer.hooks.get_placement(layer.handle)
+            inputs, call = admit_inputs(layer, exported, structure, placement, private=True)
+            widths = widths._replace(n_in=exported[0].shape[-1] if exported and exported[0].shape else None)
+        layer.hooks.initialize(layer.handle, inputs, call, widths)
+    except Exception as error:
+        raise with_context(error, f"cannot initialize {leaf.label}") from error
+    if not was_built:
+        for each in inference.uses:
+            if each.leaf.layer is layer:
+                inference.ask_layer(each)
 
 
 def _output_of(leaf: Leaf, X: Any) -> Any:

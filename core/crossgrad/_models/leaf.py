@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._kernel.contract import Widths
@@ -11,7 +11,7 @@ from .._training.model_pass import Backward, Pass
 
 
 class Leaf(NamedTuple):
-    """One use of a wrapped model. A model that a chain uses twice gives two leaves.
+    """One use of a wrapped model. A model that is used twice gives two leaves.
 
     Attributes:
         prefix: Its place in the whole model, such as `"1."`.
@@ -50,10 +50,3 @@ class Leaf(NamedTuple):
         if self.is_overridden:
             return "its class overrides predict or begin_update, where converters would do"
         return "its plugin cannot report all of them" if self.layer.handle.hides_losses else None
-
-
-def outer_widths(leaves: Sequence[Leaf]) -> Widths:
-    """Return the widths of the outermost layers that decide their own."""
-    widths = [leaf.widths for leaf in leaves]
-    deciding = [each for each in widths if not each.preserved]
-    return Widths(deciding[0].n_in, deciding[-1].n_out) if deciding else widths[0]

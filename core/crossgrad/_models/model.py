@@ -14,7 +14,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from .._kernel.arrays import NDArray
-from .._kernel.contract import Compile, Side, Widths
+from .._kernel.contract import Compile, Side
 from .._kernel.convert import numpy_copies, to_numpy
 from .._kernel.devices import parse_device
 from .._kernel.errors import ArgumentTypeError, StateError, with_context
@@ -28,13 +28,14 @@ from .._training.layer_set import LayerSet, arrays_of
 from .._training.model_pass import Backward, Pass
 from .._training.moving import move_layers
 from .._training.optimizers import Averages, Optimizer
-from .._training.resizing import resize_model
 from .._training.scaler import GradScaler
 from .._training.settings import checked_count, checked_flag
 from .._training.step import finish_update
 from .converters import convert_to_arguments, convert_to_output, run_converted
 from .initialize import initialize, label_width
 from .leaf import Leaf
+from .resizing import resize_wiring
+from .wiring import Wiring, leaves_of
 from .wrapping import make_layer
 
 Converter = Callable[["Model", Any, bool], tuple[Any, Callable[[Any], Any]]]
@@ -51,7 +52,7 @@ def default_convert_outputs(model: Model, pair: tuple[Any, Any], is_train: bool)
 
 
 class Model:
-    """A trainable model in any framework. Make one with `cg.wrap` or `cg.chain`.
+    """A trainable model in any framework. Make one with `cg.wrap`, or a combinator such as `cg.chain`.
 
     A subclass is made with its own `wrap`, which runs its `__init__` if that needs no arguments. A chain
     runs a subclass's `predict` and `begin_update`, on the previous layer's kind of array, and no other
@@ -167,7 +168,7 @@ class Model:
 
     @property
     def layers(self) -> list[Model]:
-        """A chain's layers. A wrapped model has none."""
+        """A combinator's layers. A wrapped model has none."""
         return []
 
     @property
@@ -180,15 +181,15 @@ class Model:
         """The gradient scaler in use, if any. For a chain, the first among its layers."""
         return next((layer.scaler for _, layer in self._layer_set if layer.scaler), None)
 
-    # How a model is put together. A chain overrides `_leaves`, `_members`, `_run` and `_is_plain`.
+    # How a model is put together. A combinator overrides `_wiring`, `_members`, `_run` and `_is_plain`.
 
-    def _leaves(self, prefix: str = "") -> list[Leaf]:
-        """Return the wrapped models in the order in which they run."""
+    def _wiring(self, prefix: str = "") -> Wiring:
+        """Return the wrapped models, and how they are connected."""
         run = functools.partial(self._run_as_part, prefix=prefix)
         converters = self.convert_inputs, self.convert_outputs
         has_converters = converters != (default_convert_inputs, default_convert_outputs)
         is_overridden = (type(self).predict, type(self).begin_update) != (Model.predict, Model.begin_update)
-        return [Leaf(prefix, self._layer, run, self._arguments_for, has_converters, is_overridden)]
+        return Leaf(prefix, self._layer, run, self._arguments_for, has_converters, is_overridden)
 
     def _members(self) -> list[tuple[str, WrappedLayer]]:
         return [("", self._layer)]
@@ -248,9 +249,10 @@ class Model:
         """Build lazy layers, inferring widths from a sample and from neighbours, and return the model.
 
         Existing weights and state never change. Integer labels in `Y` count classes from 0.
+        For a model that gives a tuple, `Y` is a tuple too.
         """
         self._layer_set.pull_from_hosts()
-        initialize(self._leaves(), X, Widths(n_out=label_width(Y)))
+        initialize(self._wiring(), X, n_out=label_width(Y))
         return self
 
     @delays_interrupts
@@ -443,7 +445,7 @@ class Model:
     @uninterrupted
     def _resize(self, side: Side, n: int) -> Self:
         self._layer_set.pull_from_hosts()
-        resize_model([(leaf.prefix, leaf.layer) for leaf in self._leaves()], side, checked_count("n", n))
+        resize_wiring(self._wiring(), side, checked_count("n", n))
         return self
 
     def copy(self) -> Self:
@@ -490,9 +492,14 @@ class Internals:
         self.run = functools.partial(model._run_as_part, prefix="")
 
     @property
+    def wiring(self) -> Wiring:
+        """The model's leaves, and how they are connected."""
+        return self._model._wiring()
+
+    @property
     def leaves(self) -> list[Leaf]:
-        """The model's steps, in the order in which they run."""
-        return self._model._leaves()
+        """The leaves in the order in which they run. One's output need not be the next one's input."""
+        return list(leaves_of(self.wiring))
 
 
 def _needs_no_arguments(kind: type) -> bool:

@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._graph import lower
+from .._graph import operations as op
 from .._graph.data import Graph, Value
+from .._graph.definition import same_length
 from .._graph.sizes import Length
 from .._graph.tracer import Tracer
 from .._kernel.convert import export, export_named, export_tree
@@ -18,7 +20,9 @@ from .._training.layer_set import Index, arrays_of
 from .._training.model_pass import Pass
 from .._training.snapshots import Snapshot, differing
 from .leaf import Leaf
+from .merging import add_arrays, join_arrays
 from .model import Internals
+from .nested_flow import NestedFlow
 from .python_state import PythonState
 
 
@@ -28,6 +32,13 @@ class Trace(NamedTuple):
     graph: Graph
     structure: Structure
     drawn: Length
+
+
+class _Traced(NamedTuple):
+    """An array as the source computes it, and its value in the graph."""
+
+    sample: Any
+    value: Value
 
 
 def trace_model(
@@ -50,13 +61,19 @@ def trace_model(
         index = layers.index()
         arrays = export_named(arrays_of(index.params | index.state))
         variables = {name: Value(tuple(array.shape), array.dtype) for name, array in arrays.items()}
-        tracer, values = Tracer(hints, variables), list(inputs)
+        tracer = Tracer(hints, variables)
+
+        def trace_leaf(leaf: Leaf, traced: Any) -> Any:
+            pairs, nesting = flatten(traced, leaf_type=_Traced)
+            samples, values = [pair.sample for pair in pairs], [pair.value for pair in pairs]
+            full_names = _full_names(index, layers.prefixes[leaf.layer])
+            with tracer.in_layer(leaf.label, full_names, leaf.layer.name):
+                return _paired(*_trace_leaf(tracer, leaf, nesting.unflatten(samples), values, train))
+
         with tracer.active():
-            for leaf in model.leaves:
-                full_names = _full_names(index, layers.prefixes[leaf.layer])
-                with tracer.in_layer(leaf.label, full_names, leaf.layer.name):
-                    X, values = _trace_leaf(tracer, leaf, X, values, train)
-            structure = flatten(X)[1]
+            flow = NestedFlow(trace_leaf, _add, _join, array_type=_Traced)
+            pairs, structure = flatten(flow.walk(model.wiring, _paired(X, inputs)), leaf_type=_Traced)
+            values = [pair.value for pair in pairs]
             _refuse_opaque_outputs(tracer, structure)
             for name in tracer.new_state.keys() & index.params.keys():
                 tracer.refuse(f"it writes to its own weight {name!r}")
@@ -66,6 +83,29 @@ def trace_model(
             structure,
             tracer.count_draws(),
         )
+
+
+def _paired(samples: Any, values: Sequence[Value]) -> Any:
+    arrays, structure = flatten(samples)
+    return structure.unflatten([_Traced(*pair) for pair in zip(arrays, values, strict=True)])
+
+
+def _add(output: _Traced, skipped: _Traced) -> _Traced:
+    sample = add_arrays(output.sample, skipped.sample)
+    # The graph's own addition would broadcast, and the source's does not.
+    for lengths in zip(output.value.shape, skipped.value.shape, strict=True):
+        same_length(*lengths)
+    return _Traced(sample, op.add(*_cast_like(sample, [output, skipped])))
+
+
+def _join(parts: Sequence[_Traced], axis: int) -> _Traced:
+    sample = join_arrays([part.sample for part in parts], axis)
+    return _Traced(sample, op.concat(*_cast_like(sample, parts), axis=axis))
+
+
+def _cast_like(sample: Any, operands: Sequence[_Traced]) -> list[Value]:
+    (exported,) = export([sample])
+    return [lower.cast(operand.value, exported.dtype) for operand in operands]
 
 
 def _full_names(index: Index, prefix: str) -> dict[str, str]:

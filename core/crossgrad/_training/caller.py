@@ -52,7 +52,7 @@ class Caller:
     def gradients(self, grads: Any, root: str = "dX", *, zeros_for_none: bool = True) -> Any:
         """Return gradients with each array like the one that it belongs to. Errors call them `root`."""
         if not self.kinds:  # the input was text, say, and its gradient is whatever a converter made of it
-            return grads if root == "dY" else self.outputs(grads)
+            return grads if root.startswith("dY") else self.outputs(grads)
         results: list[Any] = []
         for grad, kind in zip(self.structure.match(grads, root), self.kinds, strict=True):
             if kind is None or (grad is None and not zeros_for_none):
@@ -63,6 +63,9 @@ class Caller:
                 results.append(None)
                 continue
             exported = [np.zeros(shape, dtype)] if grad is None else export([grad])
+            if root.startswith("dY") and exported[0].dtype.kind == "c" and dtype.kind != "c":
+                name = show_path(root, self.structure.paths()[len(results)])
+                raise ShapeError(f"{name} is complex, and the array that it is the gradient of is {dtype}")
             if exported[0].shape != shape:
                 name = show_path(root, self.structure.paths()[len(results)])
                 raise ShapeError(

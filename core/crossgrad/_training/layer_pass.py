@@ -123,8 +123,7 @@ def run_layer(layer: WrappedLayer, X: Any, run: Pass, prefix: str) -> tuple[Any,
 
 
 def _wanted(run: Pass, inputs: list[Portable]) -> Wanted:
-    # Earlier layers need this one's input gradient even if the caller does not need theirs.
-    needed = run.record and (run.input_grads or bool(run.visited))
+    needed = run.record and run.input_grads
     return Wanted(tuple([needed and is_differentiable(x.dtype) for x in inputs]), run.weight_grads)
 
 

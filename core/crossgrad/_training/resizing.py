@@ -29,7 +29,7 @@ def resize_model(uses: Sequence[tuple[str, WrappedLayer]], side: Side, width: in
         if layer.links:
             raise StateError(f"cannot {action}: a host holds its weights. Resize a copy, and embed that.")
         if len(others) < len(uses) - 1:
-            raise NotSupportedError(f"cannot {action}: it is used more than once in the chain")
+            raise NotSupportedError(f"cannot {action}: it is used more than once in the model")
         try:
             _require_untied(layer, others)
             _resize(layer, side, width)
@@ -45,7 +45,7 @@ def _require_untied(layer: WrappedLayer, others: list[WrappedLayer]) -> None:
     for other in others:
         other.track_weights()
         if not own_records.isdisjoint(other.records.values()):
-            raise NotSupportedError("it shares weights with another layer of the chain")
+            raise NotSupportedError("it shares weights with another layer of the model")
 
 
 def _resize(layer: WrappedLayer, side: Side, width: int) -> None:

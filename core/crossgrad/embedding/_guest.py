@@ -18,8 +18,8 @@ from .._kernel.convert import admit, export_named, numpy_copies
 from .._kernel.discovery import get_framework
 from .._kernel.errors import CrossgradError, ShapeError, StateError, with_context
 from .._kernel.tree import Structure
-from .._models.leaf import outer_widths
 from .._models.model import Internals, Model
+from .._models.widths import outer_widths
 from .._training.layer import WrappedLayer
 from .._training.layer_set import ByLayer, Entry, Index, arrays_of
 from .._training.snapshots import write_differing
@@ -188,7 +188,7 @@ class Guest:
     @property
     def widths(self) -> Widths:
         """The widths of the model's input and output, where its layers are sure of them."""
-        return outer_widths(self.internals.leaves)
+        return outer_widths(self.internals.wiring)
 
     @functools.cached_property
     def names(self) -> dict[WrappedLayer, dict[str, str]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -16,7 +15,10 @@ from .._kernel.arrays import numpy_dtype
 from .._kernel.contract import Spec
 from .._kernel.errors import ArgumentTypeError, CrossgradError, NotSupportedError, with_context
 from .._kernel.tree import Structure, flatten
+from .._models.leaf import Leaf
+from .._models.merging import joined_spec, sum_spec
 from .._models.model import Internals, Model
+from .._models.nested_flow import NestedFlow
 from .._training.layer_pass import call_structure, input_dtypes
 from ._dummy import DummyRuns
 from ._signature import Signature
@@ -97,22 +99,28 @@ def _traced_signature(
 def _trace(model: Internals, specs: Sequence[Spec], structure: Structure, train: bool) -> Signature | None:
     aliases = model.layers.index().aliases
     written: list[str] = []
-    for leaf in model.leaves:
-        layer, shapes = leaf.layer, None
-        # Whatever is wrong with the model or its input, the dummy batch then reports it.
-        with layer.lock, contextlib.suppress(Exception):
+
+    def trace_leaf(leaf: Leaf, X: Any) -> Any:
+        layer, (given, nesting) = leaf.layer, flatten(X, leaf_type=Spec)
+        with layer.lock:
             placement = layer.hooks.get_placement(layer.handle)
-            dtypes = input_dtypes([spec.dtype for spec in specs], placement)
-            inputs = [Spec(spec.shape, dtype) for spec, dtype in zip(specs, dtypes, strict=True)]
-            call = call_structure(layer, structure, placement)
+            dtypes = input_dtypes([spec.dtype for spec in given], placement)
+            inputs = [Spec(spec.shape, dtype) for spec, dtype in zip(given, dtypes, strict=True)]
+            call = call_structure(layer, nesting, placement)
             precision = layer.precision(placement.device)
             shapes = layer.hooks.trace_shapes(layer.handle, inputs, call, train, precision)
         if shapes is None:
-            return None
-        specs, structure = shapes.outputs, shapes.structure
+            raise NotSupportedError(f"the shapes of {leaf.label} cannot be traced")
         names = [model.layers.prefixes[layer] + key for key in shapes.written]
-        written += [aliases.get(name, name) for name in names]
-    return Signature(list(specs), structure, late_state=False, written=tuple(dict.fromkeys(written)))
+        written.extend(aliases.get(name, name) for name in names)
+        return shapes.structure.unflatten(shapes.outputs)
+
+    flow = NestedFlow(trace_leaf, sum_spec, joined_spec, array_type=Spec)
+    try:
+        outputs, output_structure = flatten(flow.walk(model.wiring, structure.unflatten(specs)), Spec)
+    except Exception:  # whatever is wrong with the model or its input, the dummy batch then reports it
+        return None
+    return Signature(outputs, output_structure, late_state=False, written=tuple(dict.fromkeys(written)))
 
 
 def _dummy_signature(model: Model, specs: Sequence[Spec], structure: Structure, train: bool) -> Signature:

@@ -25,7 +25,7 @@ from ._primitives import Primitives
 _primitives: dict[Framework, Primitives] = {}
 
 
-def _primitives_of(framework: Framework) -> Primitives:
+def primitives_of(framework: Framework) -> Primitives:
     if framework not in _primitives:
         found = hooks_of(framework).array_ops()
         if not isinstance(found, Primitives):
@@ -41,7 +41,7 @@ def _primitives_of(framework: Framework) -> Primitives:
 def _ops(framework: Framework, device: str | None, floatx: str, epsilon: float) -> Ops:
     if framework is get_framework("numpy") and device not in (None, "cpu"):
         framework = next(each for each in usable_frameworks() if each.plugin.numpy_on_gpu)
-    return Ops(framework, _primitives_of(framework), Scope(framework.name, device, floatx, epsilon))
+    return Ops(framework, primitives_of(framework), Scope(framework.name, device, floatx, epsilon))
 
 
 def _owner(array: Any) -> Framework:
@@ -74,7 +74,7 @@ def get_ops(framework_or_array: Any = None) -> Ops:
         device = scope.device if framework.name == scope.framework else None
     else:
         framework = _owner(framework_or_array)
-        device = _primitives_of(framework).device(framework_or_array)
+        device = primitives_of(framework).device(framework_or_array)
     return _ops(framework, device, scope.floatx, scope.epsilon)
 
 
@@ -105,7 +105,7 @@ def use_ops(
     if not isinstance(epsilon, int | float | np.floating) or not 0 <= epsilon < math.inf:
         raise ArgumentError(f"epsilon must be a finite number that is not negative, not {epsilon!r}")
     if device is None and chosen.plugin.numpy_on_gpu:
-        device = _primitives_of(chosen).default_device()
+        device = primitives_of(chosen).default_device()
     if device is not None:
         device = parse_device(device)
         require_device(chosen, device)

@@ -258,6 +258,11 @@ class TestInEachFramework:
         np.testing.assert_equal(Y, np.concatenate([x, 2 * x], axis))
         np.testing.assert_allclose(backprop(Y), 5 * x, rtol=1e-6)
 
+    def test_arrays_without_axes_are_added(self, framework):
+        Y, backprop = cg.residual(self.identity(framework)).begin_update(np.array(3, "f"))
+        np.testing.assert_array_equal(Y, np.array(6, "f"), strict=True)
+        np.testing.assert_array_equal(backprop(Y), np.array(12, "f"), strict=True)
+
     def test_the_wider_dtype_wins(self, framework):
         layer = dense(framework, *dense_weights(4, 4, seed=0))
         for x, dtype in ((X.astype("d") + 1e-12, "d"), (X.astype("e"), "f"), (X.astype("i"), "f")):

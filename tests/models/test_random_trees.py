@@ -1,5 +1,7 @@
 """Random trees of combinators, across frameworks, train as the same network does in torch alone."""
 
+from fnmatch import fnmatchcase
+
 import numpy as np
 import pytest
 from support.networks import needing
@@ -21,6 +23,18 @@ def assert_close(found, expected):
     np.testing.assert_allclose(cg.convert(found, "numpy"), expected.detach(), atol=3e-5)
 
 
+def random_groups(names, rng):
+    """Return settings for one weight, for some subtree and for one kind of weight, which may overlap."""
+    one, in_subtree, of_kind = map(str, rng.choice(names, 3))
+    subtree = ".".join(in_subtree.split(".")[: rng.integers(1, 3)])
+    groups = [
+        (one, {"lr": 0.01, "weight_decay": 0.5}),
+        (f"{subtree}*", {"lr": lambda step: 0.1 / (1 + step)}),
+        (f"*.{of_kind.rpartition('.')[2]}", {"weight_decay": 0.0}),
+    ]
+    return dict(groups[index] for index in rng.permutation(3))
+
+
 def assert_trains_like_its_twin(tree, adam, caller):
     """Return how many steps were clipped."""
     import torch
@@ -28,14 +42,16 @@ def assert_trains_like_its_twin(tree, adam, caller):
     model, weights = tree.model, tree.twin_weights()
     assert list(weights) == list(model.get_params())
     parameters = [weight for weight, _ in weights.values()]
-    shared = {"weight_decay": 0.1, "max_grad_norm": MAX_NORM}
+    groups = random_groups(list(weights), tree.rng)
+    shared = {"weight_decay": 0.1, "max_grad_norm": MAX_NORM, "groups": groups}
+    twin_groups = [{"params": [weight]} for weight in parameters]
     if adam:
         # Adam multiplies the rounding error of a gradient near zero by the learning rate over epsilon.
-        optimizer, reference = cg.Adam(0.05, eps=1e-2, **shared), torch.optim.Adam(parameters, 0.05, eps=1e-2)
+        optimizer, reference = cg.Adam(0.05, eps=1e-2, **shared), torch.optim.Adam(twin_groups, eps=1e-2)
     else:
-        optimizer, reference = cg.SGD(0.05, 0.9, **shared), torch.optim.SGD(parameters, 0.05, 0.9)
+        optimizer, reference = cg.SGD(0.05, 0.9, **shared), torch.optim.SGD(twin_groups, momentum=0.9)
     clipped = 0
-    for _ in range(3):
+    for step in range(3):
         X = tree.inputs(batch=3)
         x = nested(lambda array: torch.tensor(array, requires_grad=True), X)
         expected = tree.twin(x)
@@ -48,8 +64,11 @@ def assert_trains_like_its_twin(tree, adam, caller):
         reference.zero_grad()
         torch.autograd.backward(leaves(expected), leaves(cg.convert(dY, "torch")))
         clipped += torch.nn.utils.clip_grad_norm_(parameters, MAX_NORM) > MAX_NORM
-        for weight in parameters:
-            weight.data *= 1 - 0.05 * 0.1
+        for (name, (weight, _)), group in zip(weights.items(), reference.param_groups, strict=True):
+            own = next((own for pattern, own in groups.items() if fnmatchcase(name, pattern)), {})
+            rate = own.get("lr", 0.05)
+            group["lr"] = rate(step) if callable(rate) else rate
+            weight.data *= 1 - group["lr"] * own.get("weight_decay", 0.1)
         reference.step()
         nested(assert_close, Y, expected)
         nested(assert_close, dX, nested(lambda each: each.grad, x))

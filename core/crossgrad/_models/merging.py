@@ -84,7 +84,7 @@ def add_arrays(output: Any, skipped: Any) -> Any:
     """Return the sum of a layer's output and its input."""
     exported = export([output, skipped])
     spec = sum_spec(*specs_of(exported))
-    return added(*_brought_together([output, skipped], exported, spec.dtype))
+    return _sum([output, skipped], exported, spec.dtype)
 
 
 def add_gradients(grads: Sequence[Any]) -> Any:
@@ -92,8 +92,13 @@ def add_gradients(grads: Sequence[Any]) -> Any:
     if len(grads) == 1:
         return grads[0]
     exported = export(grads)
-    dtype = _promoted([grad.dtype for grad in exported])
-    return functools.reduce(added, _brought_together(grads, exported, dtype))
+    return _sum(grads, exported, _promoted([grad.dtype for grad in exported]))
+
+
+def _sum(arrays: Sequence[Any], exported: Sequence[Portable], dtype: DType) -> Any:
+    terms = _brought_together(arrays, exported, dtype)
+    is_empty = 0 in exported[0].shape  # not every framework can add such arrays
+    return terms[0] if is_empty else functools.reduce(added, terms)
 
 
 def join_arrays(arrays: Sequence[Any], axis: int) -> Any:

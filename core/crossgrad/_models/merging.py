@@ -7,6 +7,8 @@ import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from .._kernel.arithmetic import added, computing_beside
 from .._kernel.arrays import DType, Portable, device_of
 from .._kernel.contract import Spec
@@ -97,8 +99,12 @@ def add_gradients(grads: Sequence[Any]) -> Any:
 
 def _sum(arrays: Sequence[Any], exported: Sequence[Portable], dtype: DType) -> Any:
     terms = _brought_together(arrays, exported, dtype)
-    is_empty = 0 in exported[0].shape  # not every framework can add such arrays
-    return terms[0] if is_empty else functools.reduce(added, terms)
+    shape = exported[0].shape
+    if shape and 0 not in shape:
+        return functools.reduce(added, terms)
+    # In some frameworks, `+` fails for an array that is empty or has no axes.
+    total = np.asarray(functools.reduce(np.add, map(to_numpy, terms)))
+    return admit([total], framework_of(terms[0]), device_of(export(terms)[0]), private=False)[0]
 
 
 def join_arrays(arrays: Sequence[Any], axis: int) -> Any:

@@ -81,15 +81,20 @@ class Driver:
                         f"{label} has no native optimizer, and another layer has one. {_SPLIT_ADVICE}"
                     )
 
-    def forward(self, X: Any, train: bool, wanted: Wanted | None) -> tuple[Any, Backward | None]:
+    def forward(
+        self, X: Any, train: bool, wanted: Wanted | None, *, repeated: bool = False
+    ) -> tuple[Any, Backward | None]:
         """Return the output and, if gradients are wanted, `backward(grads, loss_scale)`.
 
         That takes and returns what the `backward` hook does. Its lists follow `flatten`'s order.
-        `own_loss` takes it as the residuals.
+        `own_loss` takes it as the residuals. `repeated` leaves out the losses that depend on weights alone:
+        pass `not counts_now(handle)`.
         """
         if wanted is None and not next(iter(self._layers.prefixes)).framework.plugin.mutable:
             X = detached_copy(X)  # otherwise the model would borrow the caller's arrays
-        flat_pass = FlatPass(self._internals, X, train=train, wanted=wanted, losses=wanted is not None)
+        flat_pass = FlatPass(
+            self._internals, X, train=train, wanted=wanted, losses=wanted is not None, repeated=repeated
+        )
         return flat_pass.take_output(), None if wanted is None else _Recorded(flat_pass, self._layers)
 
     def own_loss(self, backward: Backward) -> float | None:

@@ -132,7 +132,7 @@ def backward(
         grads: For each output, a private array of its shape and dtype, or None. All may be None.
         loss_scale: The factor that `grads` carry. A loss that the layer adds itself, such as a
             regularizer, must be multiplied by it. It may be 0. Take this argument only if there can
-            be such a loss, and then also implement `own_loss`.
+            be such a loss, and then also implement `own_loss`. See `counts_now`.
     """
 
 

@@ -38,6 +38,7 @@ from ._kernel.tree import ONE_ARRAY, Structure, flatten, is_array, map_arrays
 from ._models.model import wrapper_for
 from ._old_paths import keep_old_paths
 from ._training.function_state import FunctionState, Requests
+from ._training.penalties import counts_now
 from .driver import Driver
 from .hookspecs import hookimpl
 
@@ -75,6 +76,7 @@ __all__ = [
     "Widths",
     "aligned_empty",
     "convert",
+    "counts_now",
     "device_of",
     "export",
     "flatten",

@@ -27,6 +27,7 @@ class FlatPass:
         train: Training mode.
         wanted: The gradients that `backward` gives. None if it will not be called.
         losses: Whether to collect the layers' own losses, in `run.losses`.
+        repeated: Whether an earlier pass has counted the losses that depend on weights alone.
 
     Attributes:
         run: What the layers have reported.
@@ -35,7 +36,14 @@ class FlatPass:
 
     @delays_interrupts
     def __init__(
-        self, model: Internals, X: Any, *, train: bool, wanted: Wanted | None, losses: bool = False
+        self,
+        model: Internals,
+        X: Any,
+        *,
+        train: bool,
+        wanted: Wanted | None,
+        losses: bool = False,
+        repeated: bool = False,
     ) -> None:
         self._layers = model.layers
         self._wanted_inputs = wanted.inputs if wanted else ()
@@ -49,6 +57,8 @@ class FlatPass:
         )
         if losses:
             self.run.losses = []
+        if repeated:
+            self.run.counted = None
         try:
             self._output, self._backward = model.run(X, self.run)
             _, self.output_structure = flatten(self._output)

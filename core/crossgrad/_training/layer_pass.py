@@ -15,6 +15,7 @@ from .._kernel.errors import ShapeError, StateError, with_context
 from .._kernel.tree import ONE_ARGUMENT, ONE_ARRAY, Structure, flatten, show_path
 from .layer import WrappedLayer
 from .model_pass import Backward, Pass, all_finite
+from .penalties import COUNTED
 from .snapshots import Snapshot
 
 
@@ -88,9 +89,13 @@ def run_layer(layer: WrappedLayer, X: Any, run: Pass, prefix: str) -> tuple[Any,
         wanted = _wanted(run, exported) if run.record or reports_loss else None
         with layer.lock:
             has_state = (run.record or run.train) and _enter_layer(layer, run, prefix)
-            outputs, output_structure, residuals = layer.hooks.forward(
-                layer.handle, inputs, call, run.train, wanted, precision
-            )
+            token = COUNTED.set(run.counted)
+            try:
+                outputs, output_structure, residuals = layer.hooks.forward(
+                    layer.handle, inputs, call, run.train, wanted, precision
+                )
+            finally:
+                COUNTED.reset(token)
             inference_state = Snapshot.of_state(layer) if has_state and not run.train else None
             if reports_loss:
                 run.add_loss(layer.hooks.own_loss(layer.handle, residuals))

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._kernel.errors import StateError
 from .layer import WrappedLayer
+from .penalties import Counted
 from .snapshots import Snapshot
 from .weight_records import tick
 
@@ -31,6 +32,7 @@ class Pass:
     Attributes:
         loss_scale: The factor of the layers' own losses in the backward pass, where no scaler applies.
         losses: Set it to a list to collect the values of those losses.
+        counted: The weights' own losses that it has added so far. None if another pass adds them all.
         visited: Each layer that has run in training mode or been recorded, with its prefix.
         state_before: The state that each layer had before it ran in training mode.
         grads: The weights' gradients from each layer that the backward pass has reached.
@@ -39,8 +41,8 @@ class Pass:
     """
 
     __slots__ = (
-        "grads", "input_grads", "loss_scale", "losses", "overflowed_layers", "record", "scaled_layers",
-        "started_at", "state_before", "train", "use_scalers", "visited", "weight_grads",
+        "counted", "grads", "input_grads", "loss_scale", "losses", "overflowed_layers", "record",
+        "scaled_layers", "started_at", "state_before", "train", "use_scalers", "visited", "weight_grads",
     )  # fmt: skip
 
     def __init__(
@@ -59,6 +61,7 @@ class Pass:
         self.use_scalers = use_scalers
         self.loss_scale = 1.0
         self.losses: list[Any] | None = None
+        self.counted: Counted | None = {}
         self.started_at = tick()
         self.visited: list[tuple[str, WrappedLayer]] = []
         self.state_before: list[Snapshot] = []

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from crossgrad.plugin import NDArray, Structure, Wanted, Widths, flatten, hookimpl
+from crossgrad.plugin import NDArray, Structure, Wanted, Widths, counts_now, flatten, hookimpl
 
 from ._handle import RemoteHandle
 from ._parent.worker import Ref
@@ -37,6 +37,7 @@ def forward(
         train=train,
         wanted=wanted and list(wanted),
         key=ref and ref.key,
+        repeated=wanted is not None and not counts_now(handle.native),
     )
     return *flatten(results["Y"]), None if ref is None else Residuals(ref, results["own_loss"])
 

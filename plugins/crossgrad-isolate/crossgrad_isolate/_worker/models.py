@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -17,6 +18,7 @@ from .errors import describe
 _SCALER_SETTINGS = ("scale", "growth_factor", "backoff_factor", "growth_interval")
 # The core in the worker's environment may be older than this file.
 _CORE_HAS_LOSSES_AND_CONSTRAINTS = hasattr(Driver, "constrain")
+_CORE_COUNTS_LOSSES_ONCE = "repeated" in inspect.signature(Driver.forward).parameters
 _CORE_TRACES = hasattr(Driver, "trace")
 
 
@@ -85,9 +87,12 @@ class Models:
         """Call a method of the driver that needs nothing but its arguments."""
         return getattr(self.objects[model], method)(*arguments)
 
-    def forward(self, model: int, X: Any, train: bool, wanted: list[Any] | None, key: int | None) -> Any:
+    def forward(
+        self, model: int, X: Any, train: bool, wanted: list[Any] | None, key: int | None, repeated: bool
+    ) -> Any:
         driver = self.objects[model]
-        Y, backward = driver.forward(X, train, wanted and Wanted(*wanted))
+        options = {"repeated": repeated} if _CORE_COUNTS_LOSSES_ONCE else {}
+        Y, backward = driver.forward(X, train, wanted and Wanted(*wanted), **options)
         if key is None:
             return {"Y": Y}
         self.objects[key] = backward

@@ -41,7 +41,12 @@ plugin = Plugin(
         "tensorflow.RaggedTensor",
         "tensorflow.IndexedSlices",
     ),
-    model_types=("keras.Layer", "tensorflow.Module"),
+    model_types=(
+        "keras.Layer",
+        "tf_keras.layers.Layer",
+        "tensorflow.Module",
+        "tensorflow.__internal__.tracking.AutoTrackable",  # all that a loaded SavedModel's class derives from
+    ),
     install="pip install tensorflow-cpu",
     mutable=False,
     alignment=64,

@@ -77,8 +77,8 @@ def read_native(handle: TensorFlowHandle, path: Path) -> Mapping[str, Any] | Non
 def write_native(handle: TensorFlowHandle, path: Path) -> bool:
     if not isinstance(handle.native, keras.Layer):
         raise NotSupportedError(
-            "only Keras layers and models have a weights file of their own. Leave `format` out, or save "
-            "model.native with tf.train.Checkpoint."
+            "only Keras 3's layers and models have a weights file of their own. Leave `format` out, or save "
+            "model.native with its own save_weights or with tf.train.Checkpoint."
         )
     variables = _all_variables(handle)
     missed = [name for name, variable in variables.items() if not isinstance(variable, keras.Variable)]

@@ -1,6 +1,5 @@
 """Opens saved models for `crossgrad port`."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import tensorflow as tf
 import crossgrad as cg
 
 from ._compat.variables import freeze
+from ._handle.saved_variables import by_own_names
 from ._host import translated  # noqa: F401  (a file may hold a translated layer)
 
 
@@ -38,7 +38,9 @@ def open_saved_model(path: Path, weights: Path | None) -> cg.Model:
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
     saved_model.owner = loaded  # type: ignore[attr-defined]  # its functions work only while it lives
-    return cg.wrap(saved_model, framework="tensorflow", params=_by_name(signature.variables), compile=False)
+    return cg.wrap(
+        saved_model, framework="tensorflow", params=by_own_names(signature.variables), compile=False
+    )
 
 
 def _freeze_untrained(loaded: Any) -> None:
@@ -60,14 +62,3 @@ def _signature_of(loaded: Any) -> Any:
             "one, or give a module:factory."
         )
     return next(iter(signatures.values()))
-
-
-def _by_name(variables: list[tf.Variable]) -> dict[str, tf.Variable]:
-    """Name "dense/kernel:0" as "dense.kernel". Variables need not have different names."""
-    named: dict[str, tf.Variable] = {}
-    for position, variable in enumerate(variables):
-        name = re.sub(r":\d+$", "", variable.name).replace("/", ".")
-        while name in named:
-            name = f"{name}_{position}"
-        named[name] = variable
-    return named

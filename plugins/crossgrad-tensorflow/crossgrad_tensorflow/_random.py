@@ -9,6 +9,7 @@ import tensorflow as tf
 from crossgrad import NotSupportedError, ShapeError
 from crossgrad.plugin import NDArray, hookimpl
 
+from ._compat import keras2
 from ._compat.randomness import require_recognized_draws, state_of
 from ._compat.storage import assign_all, read_all
 from ._compat.tensors import cpu_tensor
@@ -26,6 +27,7 @@ def _states(handle: TensorFlowHandle) -> dict[str, tf.Variable]:
 
 @hookimpl
 def seed(value: int) -> bool:
+    keras2.seed(value)
     keras.utils.set_random_seed(value)
     seeding.seed_all(value)
     return True

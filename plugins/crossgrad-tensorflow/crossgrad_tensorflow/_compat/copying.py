@@ -16,6 +16,7 @@ from crossgrad import Model
 from crossgrad.embedding import Guest
 from crossgrad.plugin import private_api
 
+from . import keras2
 from .hosting import ObservedLayer
 from .layers import COMPILED_FUNCTIONS
 from .lookup import private_attribute, require_attributes
@@ -78,6 +79,9 @@ def deep_copy(root: Any, memo: dict[int, Any]) -> Any:
     originals = [value for value in reachable if _is_a(value, keras_kinds)]
     functions = list(filter(_is_tf_function, reachable))
     owners = [getattr(function.python_function, "__self__", None) for function in functions]
+    of_keras2 = [value for value in reachable if keras2.is_layer(value) or keras2.is_node(value)]
+    for original in of_keras2:
+        memo[id(original)] = object.__new__(type(original))
     originals += [owner for owner in owners if isinstance(owner, tf.Module) and id(owner) not in memo]
     for original in originals:
         kind: Any = type(original)
@@ -91,6 +95,7 @@ def deep_copy(root: Any, memo: dict[int, Any]) -> Any:
     with without_tracking():
         for original in originals:
             _copy_attributes(original, memo)
+        keras2.fill_copies(of_keras2, memo)
         copied = deepcopy(root, memo)
 
     # Keras indexes some objects by id, and the copied indexes still have the originals' ids.
@@ -100,6 +105,7 @@ def deep_copy(root: Any, memo: dict[int, Any]) -> Any:
             _reindex_tracker(duplicate)
         elif _is_a(duplicate, keras.Function):
             _reindex_nodes(duplicate)
+    keras2.reindex_copies(of_keras2, memo)
     for host in hosts:
         memo[id(host)].after_copying()
     return copied

@@ -1,6 +1,7 @@
 """What Keras keeps privately on layers, models and optimizers."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,10 +31,12 @@ BOOKKEEPING = {
 COMPILED_FUNCTIONS = ("train_function", "test_function", "predict_function")
 
 _WEIGHTLESS_FAMILIES = (
-    "activations", "core.identity", "core.lambda", "core.masking", "merging", "pooling", "regularization",
-    "reshaping",
+    "activation", "core.activation", "core.identity", "core.lambda", "core.masking", "merging", "pooling",
+    "regularization", "reshaping",
 )  # fmt: skip
-_WEIGHTLESS_MODULES = tuple(f"keras.src.layers.{family}" for family in _WEIGHTLESS_FAMILIES)
+_WEIGHTLESS_MODULES = tuple(
+    f"{package}.src.layers.{family}" for package in ("keras", "tf_keras") for family in _WEIGHTLESS_FAMILIES
+)
 
 # Returns the mask that a layer has attached to a tensor, or None. No public API reads it.
 mask_of = private_function(
@@ -68,7 +71,7 @@ def never_has_weights(layer: keras.Layer) -> bool:
     If those modules move, such a layer waits for a sample as any other does.
     """
     in_weightless_module = type(layer).__module__.startswith(_WEIGHTLESS_MODULES)
-    return in_weightless_module and not isinstance(layer, keras.layers.PReLU)
+    return in_weightless_module and type(layer).__name__ != "PReLU"
 
 
 def dtype_policy_attribute(layer: keras.Layer) -> str:
@@ -94,9 +97,13 @@ def recording_slots(optimizer: keras.Optimizer) -> Iterator[list[tuple[Any, str 
     slots: list[tuple[Any, str | None, keras.Variable]] = []
     add = optimizer.add_variable_from_reference
 
-    def add_and_record(reference_variable: Any, name: str | None = None, *args: Any, **kwargs: Any) -> Any:
-        variable = add(reference_variable, name, *args, **kwargs)
-        slots.append((reference_variable, name, variable))
+    def add_and_record(*args: Any, **kwargs: Any) -> Any:
+        variable = add(*args, **kwargs)
+        # Keras 3 and tf_keras give the first two parameters different names.
+        given = inspect.signature(add).bind(*args, **kwargs)
+        given.apply_defaults()
+        weight, name, *_ = *given.args, None
+        slots.append((weight, name, variable))
         return variable
 
     vars(optimizer)["add_variable_from_reference"] = add_and_record

@@ -17,7 +17,10 @@ from .lookup import require_attributes
 def storage_of(variable: Any) -> tf.Variable:
     """Return the `tf.Variable` behind a variable. Keras's public `value` may be a cast or a stand-in."""
     try:
-        return variable._value if isinstance(variable, keras.Variable) else variable
+        if isinstance(variable, keras.Variable):
+            return variable._value
+        # Under a mixed policy, tf_keras puts each variable in a wrapper that casts it.
+        return variable._variable if type(variable).__name__ == "AutoCastVariable" else variable
     except AttributeError as error:
         raise missing_api(keras, "Variable._value", "read and update Keras's weights") from error
 

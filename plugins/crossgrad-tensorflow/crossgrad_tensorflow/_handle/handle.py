@@ -11,12 +11,16 @@ import tensorflow as tf
 from crossgrad.plugin import BoundedCache, Compile, FunctionParams, Handle, Placement, Variables
 
 from .._arrays import is_differentiable, to_numpy_dtype
+from .._compat import keras2, loaded
 from .._compat.copying import deep_copy
-from .._compat.devices import device_name
+from .._compat.devices import device_name, tf_device
 from .._compat.layers import forget_compiled_functions, has_been_called
 from .._compat.randomness import state_of
 from .._compat.variables import storage_of
-from .parts import Parts
+from .parts import Parts, is_layer, is_loaded
+from .saved_draws import Redrawing, SeededDraws
+from .saved_model import SavedCall
+from .stateful import StatefulFunction
 
 GENERATOR_NAME = "crossgrad"
 MAX_CACHED_TRACES = 32
@@ -32,7 +36,7 @@ def _training_position(native: Any) -> float | None:
 
     The result is infinite if it can only be passed by keyword.
     """
-    if isinstance(native, keras.Layer):
+    if is_layer(native):
         function = native.call
     elif isinstance(native, tf.Module):
         function = native.__call__
@@ -44,14 +48,14 @@ def _training_position(native: Any) -> float | None:
         parameters = inspect.Signature().parameters
     if "training" not in parameters:
         # Every Keras layer accepts it, and hands it on to its sublayers.
-        return math.inf if isinstance(native, keras.Layer) else None
+        return math.inf if is_layer(native) else None
     if parameters["training"].kind is inspect.Parameter.KEYWORD_ONLY:
         return math.inf
     return list(parameters).index("training")
 
 
 def _has_run_natively(native: Any) -> bool:
-    return isinstance(native, keras.Layer) and native.built and has_been_called(native)
+    return is_layer(native) and native.built and has_been_called(native)
 
 
 class TensorFlowHandle(Handle):
@@ -67,22 +71,34 @@ class TensorFlowHandle(Handle):
         hides_draws: Whether a trace has random operations with a state that cannot be read.
         device_without_variables: Where the model computes if no variable decides that.
         has_run: Whether a forward pass has succeeded, which builds whatever is lazy.
+        saved_call: Calls the native object, if that is a loaded SavedModel or one of its functions.
+        stateful: Calls it, if it is a function with state.
+        redrawing: Controls the random draws of any SavedModel that it holds.
         swapped_in: The tensor that `swap_variables` last gave each variable.
     """
 
-    def __init__(self, native: Any, params: Any, compile: Compile, seed: int) -> None:
+    def __init__(self, native: Any, params: Any, compile: Compile, seed: int, state: Any = None) -> None:
         self.function_params = None
         if params is not None:
             kinds = (tf.Variable, keras.Variable)
-            self.function_params = FunctionParams(params, "tensorflow", _make_variable, kinds)
+            self.function_params = FunctionParams(
+                params, "tensorflow", _make_variable, kinds, allow_empty=state is not None
+            )
         super().__init__(native, self.function_params and self.function_params.tree())
+        self.stateful = None
+        if state is not None:
+            weight_names = self.function_params.arrays if self.function_params else ()
+            self.stateful = StatefulFunction(native, state, weight_names)
+            self.function_state = self.stateful.state.tree()
+        self.saved_call = SavedCall(native) if is_loaded(native) and params is None else None
         self.compile = compile
         self.traces_passes = compile is not False
-        self.training_position = _training_position(native)
+        self.training_position = _training_position(self.saved_call.function if self.saved_call else native)
         self.traces: BoundedCache[Any, Any] = BoundedCache(MAX_CACHED_TRACES)
         self.tracing_debt = 0.0
         with tf.init_scope():
             self.generator = keras.random.SeedGenerator(seed, name=GENERATOR_NAME)
+        self.redrawing: Redrawing = SeededDraws(self.generator)
         self.awaits_seed = False
         self.hides_draws = False
         self.has_run = False
@@ -93,10 +109,16 @@ class TensorFlowHandle(Handle):
         self._self_written: set[tuple[int, str]] = set()
         self.refresh()
 
-    def copy(self, memo: dict[int, Any]) -> "TensorFlowHandle":
+    def copy(self, memo: dict[int, Any], *, shares_saved_models: bool = False) -> "TensorFlowHandle":
+        """A SavedModel is slow to copy and has no Python state, so a copy that never runs may share it."""
+        members = [each for saved in self.parts().saved_models for each in saved.members]
+        if members := [each for each in members if id(each) not in memo]:
+            with tf.device(tf_device(self.placement().device)):
+                copies = members if shares_saved_models else loaded.copies_of(members)
+            memo.update(zip(map(id, members), copies, strict=True))
         with tf.init_scope():
-            native, params = deep_copy((self.native, self.params), memo)
-            copied = TensorFlowHandle(native, params, self.compile, seed=0)
+            native, params, state = deep_copy((self.native, self.params, self.function_state), memo)
+            copied = TensorFlowHandle(native, params, self.compile, seed=0, state=state)
             state_of(copied.generator).assign(state_of(self.generator))
         copied.traces_passes = self.traces_passes
         copied.has_run = self.has_run
@@ -106,7 +128,8 @@ class TensorFlowHandle(Handle):
 
     def refresh(self, *, after_running: bool = False) -> None:
         """Read the model again. With `after_running`, what has changed was changed by the model itself."""
-        parts = Parts(self.native, self.function_params.arrays if self.function_params else {})
+        weights = self.function_params.arrays if self.function_params else {}
+        parts = Parts(self.native, weights, self.stateful.state.arrays if self.stateful else {})
         # A call that builds the model sets attributes only that once, so they remain settings.
         if after_running and (self.has_run or self._parts.variables.built):
             before = self._parts.settings
@@ -126,7 +149,8 @@ class TensorFlowHandle(Handle):
         storages = weights or list(map(storage_of, variables.state.values()))
         device = device_name(storages[0].device) if storages else self.device_without_variables
         dtypes = dict.fromkeys(to_numpy_dtype(weight.dtype) for weight in weights if weight.dtype.is_floating)
-        return Placement(device, tuple(dtypes), unpacks_inputs=not isinstance(self.native, keras.Layer))
+        unpacks = self.saved_call.unpacks_inputs if self.saved_call else not is_layer(self.native)
+        return Placement(device, tuple(dtypes), unpacks_inputs=unpacks)
 
     def forget_traces(self) -> None:
         self.traces.clear()
@@ -137,6 +161,9 @@ class TensorFlowHandle(Handle):
         for layer in self.parts().layers.values():
             if isinstance(layer, keras.Model):
                 forget_compiled_functions(layer)
+        for layer in self.parts().keras2_layers:
+            keras2.forget_compiled_functions(layer)
+        self.redrawing = SeededDraws(self.generator)
         self.forget_traces()
 
     def storages(self) -> list[tf.Variable]:

@@ -9,6 +9,7 @@ import tensorflow as tf
 from crossgrad import ArgumentTypeError, NotSupportedError
 from crossgrad.plugin import Compile, Placement, Variables, hookimpl
 
+from .._compat import loaded
 from .._compat.devices import tf_device
 from .._compat.scopes import outside_callers_scopes
 from .._compat.variables import swap_resources
@@ -25,10 +26,29 @@ def adapt(native: Any, params: Any, compile: Compile) -> TensorFlowHandle | None
         )
     if isinstance(native, tf.Module) and not callable(native):
         raise ArgumentTypeError(f"the tf.Module {type(native).__name__} has no __call__ method. Give it one.")
-    holds_its_weights = isinstance(native, keras.Layer | tf.Module)
-    if not callable(native) or (holds_its_weights and params is not None):
+    if not (_is_function(native) or (_holds_its_weights(native) and params is None)):
         return None
-    handle = TensorFlowHandle(native, params, compile, seed=seeding.next_seed())
+    if loaded.is_object(native):
+        loaded.allow_pickling(native)
+    return _new_handle(native, params, None, compile)
+
+
+@hookimpl
+def adapt_with_state(native: Any, params: Any, state: Any, compile: Compile) -> TensorFlowHandle | None:
+    is_python = _is_function(native) and not loaded.is_function(native)
+    return _new_handle(native, params, state, compile) if is_python else None
+
+
+def _holds_its_weights(native: Any) -> bool:
+    return isinstance(native, keras.Layer | tf.Module) or loaded.is_object(native)
+
+
+def _is_function(native: Any) -> bool:
+    return callable(native) and not _holds_its_weights(native)
+
+
+def _new_handle(native: Any, params: Any, state: Any, compile: Compile) -> TensorFlowHandle:
+    handle = TensorFlowHandle(native, params, compile, seed=seeding.next_seed(), state=state)
     seeding.register(handle)
     return handle
 
@@ -69,6 +89,13 @@ def constrain(handle: TensorFlowHandle, names: Sequence[str]) -> dict[str, tf.Te
 
 @hookimpl
 def to_device(handle: TensorFlowHandle, device: str) -> bool:
+    if handle.parts().saved_models and device != handle.placement().device:
+        raise NotSupportedError(
+            "a SavedModel's functions are bound to the variables that were loaded with them. Load it under "
+            f"`with tf.device({tf_device(device)!r}):`."
+        )
+    if handle.parts().saved_models:
+        return True
     storages = handle.storages()
     with tf.device(tf_device(device)):
         moved = [tf.Variable(tf.identity(storage), trainable=storage.trainable) for storage in storages]

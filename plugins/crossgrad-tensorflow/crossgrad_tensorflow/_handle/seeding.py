@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterable
 from typing import Any
 
+from .._compat import keras2
 from .._compat.randomness import recognizes_draws, restart_generator, was_made_without_seed
 from .handle import TensorFlowHandle
 
@@ -46,7 +47,9 @@ def apply_pending_seed(handle: TensorFlowHandle) -> None:
     """
     if not handle.awaits_seed:
         return
-    unseeded = list(filter(was_made_without_seed, handle.parts().generators.values()))
+    parts = handle.parts()
+    unseeded = list(filter(was_made_without_seed, parts.generators.values()))
+    unseeded += [keras2.generator_of(drawer) for drawer in parts.drawers if not keras2.has_seed(drawer)]
     restart([handle.generator, *unseeded], next_seed())
     # TensorFlow's own random operations take their seeds when they are traced.
     if handle.hides_draws or (handle.traces and not recognizes_draws()):

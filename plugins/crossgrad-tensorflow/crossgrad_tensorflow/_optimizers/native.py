@@ -9,6 +9,7 @@ import tensorflow as tf
 from crossgrad import ArgumentError, CheckpointError
 from crossgrad.plugin import NativeOptimizer, NDArray, hookimpl, overlay, to_numpy
 
+from .._compat import keras2
 from .._compat.devices import tf_device
 from .._compat.layers import may_call_python_for_rate, recording_slots
 from .._compat.variables import storage_of
@@ -27,7 +28,8 @@ class _KerasOptimizer:
         self.weights = {
             name: weight for name, weight in params.items() if storage_of(weight).dtype.is_floating
         }
-        labels = {} if optimizer.built else self._build()
+        is_built = keras2.is_built(optimizer) if keras2.is_optimizer(optimizer) else optimizer.built
+        labels = {} if is_built else self._build()
         self.state = {
             labels.get(id(variable), f"variables.{index}"): storage_of(variable)
             for index, variable in enumerate(optimizer.variables)
@@ -52,7 +54,7 @@ class _KerasOptimizer:
             weights = [self.weights[name] for name in names]
 
             def apply(*tensors: tf.Tensor) -> None:
-                self.optimizer.apply(list(tensors), weights)
+                self.optimizer.apply_gradients(list(zip(tensors, weights, strict=True)))
 
             # A trace would call a plain function for the learning rate only once.
             traceable = not may_call_python_for_rate(self.optimizer)
@@ -76,9 +78,10 @@ class _KerasOptimizer:
 
 @hookimpl
 def adapt_optimizer(handle: TensorFlowHandle, optimizer: Any) -> NativeOptimizer | None:
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) or keras2.is_loss_scaler(optimizer):
         raise ArgumentError(
             "a LossScaleOptimizer would unscale gradients that are not scaled. Return its inner optimizer, "
             "and pass grad_scaler=cg.GradScaler() to cg.wrap."
         )
-    return _KerasOptimizer(handle, optimizer) if isinstance(optimizer, keras.Optimizer) else None
+    is_keras = isinstance(optimizer, keras.Optimizer) or keras2.is_optimizer(optimizer)
+    return _KerasOptimizer(handle, optimizer) if is_keras else None

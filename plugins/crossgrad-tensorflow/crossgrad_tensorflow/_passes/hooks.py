@@ -9,6 +9,7 @@ from crossgrad.plugin import Precision, Shapes, Spec, Structure, Wanted, Widths,
 
 from .._compat.devices import tf_device
 from .._handle.handle import TensorFlowHandle
+from .._handle.losses import claim_penalties
 from .._handle.seeding import apply_pending_seed
 from . import dispatch
 from .graphs import Residuals
@@ -26,7 +27,10 @@ def forward(
     precision: Precision,
 ) -> dispatch.Result:
     apply_pending_seed(handle)
-    result = dispatch.run(handle, inputs, Request(structure, train, wanted, precision))
+    counted = frozenset() if wanted is None else claim_penalties(handle, handle.parts())
+    result = dispatch.run(handle, inputs, Request(structure, train, wanted, precision, counted))
+    if wanted is not None and isinstance(result[2], Recording):
+        claim_penalties(handle, handle.parts())  # an eager pass may have built weights that have some
     handle.has_run = True
     return result
 

@@ -15,7 +15,7 @@ def find_shapes(handle: TensorFlowHandle, inputs: list[Spec], request: Request) 
         return None
     # Tracing runs the model's Python code, which may count calls or fill a cache. The copy shares the
     # variables' buffers.
-    copy = handle.copy({})
+    copy = handle.copy({}, shares_saved_models=True)
     copy.has_warned_of_masks = True  # the real pass will warn
     structures = []
 

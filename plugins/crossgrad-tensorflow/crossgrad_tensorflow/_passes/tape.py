@@ -2,21 +2,22 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import keras
 import tensorflow as tf
 
 from crossgrad import CrossgradWarning, NotSupportedError
 from crossgrad.plugin import Precision, Structure, Wanted, flatten, type_name
 
+from .._compat import keras2
 from .._compat.graphs import tapes_running
-from .._compat.layers import mask_of, own_losses
+from .._compat.layers import mask_of
 from .._compat.scopes import outside_callers_scopes
 from .._compat.variables import frozen_keras_storages, storage_of
 from .._handle.handle import TensorFlowHandle
-from .._handle.parts import VARIABLE, Parts
+from .._handle.losses import fresh_losses, own_loss
+from .._handle.parts import VARIABLE, Parts, is_layer
 from .precision import computing_in, lowered
 
 # The gradients of the inputs, with None where there is none, and those of the weights by name.
@@ -24,41 +25,42 @@ Gradients = tuple[list[Any], dict[str, Any]]
 
 
 class Request(NamedTuple):
-    """The arguments of `forward` besides the arrays."""
+    """The arguments of `forward` besides the arrays, and what `claim_penalties` has returned."""
 
     structure: Structure
     train: bool
     wanted: Wanted | None
     precision: Precision
-
-
-@contextlib.contextmanager
-def _fresh_losses(parts: Parts) -> Iterator[None]:
-    """Empty each layer's added losses, and put them back afterwards so that no traced tensor stays there."""
-    saved = [(layer, list(own_losses(layer))) for layer in parts.layers.values()]
-    try:
-        for layer, _ in saved:
-            own_losses(layer).clear()
-        yield
-    finally:
-        for layer, before in saved:
-            losses = own_losses(layer)
-            losses.clear()
-            losses.extend(before)
+    counted: frozenset[int] = frozenset()
 
 
 def _call(handle: TensorFlowHandle, inputs: Sequence[tf.Tensor], request: Request) -> Any:
     args, kwargs = request.structure.unflatten(inputs)
     if handle.params is not None:
         args = (handle.params, *args)
-    if isinstance(handle.native, keras.Layer):
+    if is_layer(handle.native) or handle.saved_call is not None:
         # Keras looks for tensors inside dicts, but not inside other mappings.
         args = [dict(arg) if isinstance(arg, Mapping) else arg for arg in args]
     elif request.precision:
         args, kwargs = lowered((args, kwargs), request.precision)
+    if handle.stateful is not None:
+        params, *args = (None, *args) if handle.params is None else args
+        return handle.stateful(params, args, kwargs, train=request.train)
     if handle.training_position is not None and len(args) <= handle.training_position:
         kwargs = {"training": request.train, **kwargs}
-    return handle.native(*args, **kwargs)
+    model, parts = handle.saved_call or handle.native, handle.parts()
+    with contextlib.ExitStack() as stack:
+        if parts.saved_models:
+            stack.enter_context(handle.redrawing.active())
+        if parts.keras2_layers:
+            stack.enter_context(keras2.running(parts.drawers))
+            model = _without_autograph(model)
+        return model(*args, **kwargs)
+
+
+def _without_autograph(model: Callable[..., Any]) -> Callable[..., Any]:
+    """tf_keras would rewrite each layer's `call`, even in a trace that has AutoGraph off."""
+    return tf.autograph.experimental.do_not_convert(lambda *args, **kwargs: model(*args, **kwargs))
 
 
 def _as_output(array: Any, request: Request) -> tf.Tensor:
@@ -70,20 +72,6 @@ def _as_output(array: Any, request: Request) -> tf.Tensor:
     if request.precision and tensor.dtype == request.precision:
         return tf.cast(tensor, tf.float32)
     return tf.identity(tensor)  # so that an output is never an input, or another output
-
-
-def _own_loss(parts: Parts) -> tf.Tensor | None:
-    """Return the sum of what `add_loss` and the regularizers have added, in float32 or wider."""
-    losses = [loss for layer in parts.layers.values() for loss in own_losses(layer)]
-    for name in parts.trained:
-        weight = parts.variables.params[name]
-        if getattr(weight, "regularizer", None) is not None:
-            losses.append(weight.regularizer(weight))
-    if not losses:
-        return None
-    sums = list(map(tf.reduce_sum, losses))
-    dtype = tf.float64 if any(each.dtype == tf.float64 for each in sums) else tf.float32
-    return tf.add_n([tf.cast(each, dtype) for each in sums])
 
 
 class Recording:
@@ -99,7 +87,8 @@ class Recording:
         wanted, parts = request.wanted, handle.parts()
         # While tracing, gradients are asked for once for each set of outputs that gets one.
         self.tape = tf.GradientTape(persistent=not tf.executing_eagerly())
-        with outside_callers_scopes(handle.generator), _fresh_losses(parts), contextlib.ExitStack() as stack:
+        with outside_callers_scopes(handle.generator), contextlib.ExitStack() as stack:
+            stack.enter_context(fresh_losses(handle, parts))
             stack.enter_context(tapes_running())  # the model may use a tape of its own, even to predict
             if wanted is not None:
                 stack.enter_context(self.tape)
@@ -118,7 +107,7 @@ class Recording:
             self.outputs = [_as_output(array, request) for array in arrays]
             if wanted is not None:
                 self.weights = parts.trained if wanted.weights else {}
-                self.loss = _own_loss(parts)
+                self.loss = own_loss(handle, parts, request.counted)
                 _warn_of_strays(handle, parts, self.tape.watched_variables())
 
     def backward(self, grads: Sequence[tf.Tensor | None], loss_scale: Any) -> Gradients:

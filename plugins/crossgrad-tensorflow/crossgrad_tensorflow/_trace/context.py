@@ -52,7 +52,8 @@ class Context:
         self._constants: dict[Known, Value] = {}
         self._resources: dict[int, Resource] = {}
         parts = handle.parts()
-        self.layer_kinds = {layer.name: type(layer).__name__ for layer in parts.layers.values()}
+        layers = [*parts.layers.values(), *parts.keras2_layers]
+        self.layer_kinds = {layer.name: type(layer).__name__ for layer in layers}
         for name, storage in parts.storage_by_name.items():
             self._hold(storage, name, tracer.variable(name))
         for name, generator in {"of keras.random": handle.generator, **parts.generators}.items():

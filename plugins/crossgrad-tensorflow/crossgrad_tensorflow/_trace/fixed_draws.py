@@ -15,16 +15,25 @@ import tensorflow as tf
 
 from crossgrad.graph import Drawn
 
+from .._compat import loaded, replay
 from .._compat.graphs import operation_types
 from .._compat.interception import intercepting_draws, intercepting_functions, watching_operations
 from .._compat.randomness import state_of
 from .._handle.handle import TensorFlowHandle
+from .._handle.saved_draws import STATEFUL_DRAWS, Redrawing
 
 # Dropout keeps what draws at least its rate. This is the largest bfloat16 below 1.
 FIXED_UNIFORM = 1 - 2**-8
 FIXED_NORMAL = 0.5
 # A truncated normal draw lies within this many standard deviations.
 TRUNCATION = 2.0
+# The operations that take a seed, each with its kind of draw.
+STATELESS_DRAWS = {
+    "StatelessRandomUniformV2": "uniform",
+    "StatelessRandomNormalV2": "normal",
+    "StatelessTruncatedNormalV2": "truncated",
+    "StatelessRandomUniformIntV2": "integer",
+}
 
 
 def _fixed_float(kind: str) -> float:
@@ -73,9 +82,52 @@ class _Fixer:
 
     def call(self, original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Run a `tf.function` as plain Python if it draws. Others stay graphs, as some need XLA's kernels."""
-        if tf.executing_eagerly() and draws_in(function.get_concrete_function(*args, **kwargs).graph):
+        can_unwrap = tf.executing_eagerly() and not loaded.is_function(function)
+        if can_unwrap and draws_in(function.get_concrete_function(*args, **kwargs).graph):
             return function.python_function(*args, **kwargs)
         return original(function, *args, **kwargs)
+
+
+def _comes_from_a_variable(tensors: Sequence[tf.Tensor]) -> bool:
+    waiting, seen = list(tensors), set()
+    while waiting:
+        tensor = waiting.pop()
+        if tensor.dtype == tf.resource:
+            return True
+        if tensor.op not in seen:
+            seen.add(tensor.op)
+            waiting += tensor.op.inputs
+    return False
+
+
+class _FixedSavedDraws(Redrawing):
+    """Does what `_Fixer.draw` does inside a SavedModel's graphs, which have no Python to run."""
+
+    types = (*STATEFUL_DRAWS, *STATELESS_DRAWS)
+
+    def __init__(self, drawn: Drawn) -> None:
+        super().__init__()
+        self._drawn = drawn
+
+    def edit(self, concrete: Any, captures: Sequence[tf.Tensor]) -> Any:
+        sizes = []
+
+        def fixed(operation: tf.Operation, inputs: list[tf.Tensor]) -> tf.Tensor | None:
+            if operation.type in STATELESS_DRAWS and not _comes_from_a_variable(inputs[1:3]):
+                return None
+            kind, dtype = (STATEFUL_DRAWS | STATELESS_DRAWS)[operation.type], operation.outputs[0].dtype
+            sizes.append(tf.reduce_prod(tf.cast(inputs[0], tf.int64)))
+            if kind != "integer":
+                return tf.fill(inputs[0], tf.constant(_fixed_float(kind), dtype))
+            low, high = inputs[-2:]
+            return tf.fill(inputs[0], low + tf.cast(FIXED_UNIFORM * tf.cast(high - low, tf.float64), dtype))
+
+        return replay.replayed(concrete, captures, self.types, fixed, extra=lambda: [tf.reduce_sum(sizes)])
+
+    def run(self, edited: Any, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        *outputs, count = edited(*arguments)
+        self._drawn.count += int(count)
+        return outputs
 
 
 _current: contextvars.ContextVar[_Fixer | None] = contextvars.ContextVar("fixer", default=None)
@@ -97,5 +149,7 @@ def fixing_draws(handle: TensorFlowHandle) -> Iterator[Drawn]:
             resource = state_of(generator).handle
             fixer.seeds[id(resource)] = resource
         stack.callback(setattr, handle, "traces_passes", handle.traces_passes)
+        stack.callback(setattr, handle, "redrawing", handle.redrawing)
         handle.traces_passes = False
+        handle.redrawing = _FixedSavedDraws(fixer.drawn)
         yield drawn

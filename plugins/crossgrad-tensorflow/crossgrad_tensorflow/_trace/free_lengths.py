@@ -20,7 +20,7 @@ from .._compat.interception import intercepting, intercepting_functions, without
 
 _CAUSE = "it uses a length from x.shape that TensorFlow does not know while tracing. Use tf.shape(x)"
 # These know what None means.
-_LIBRARIES = {"tensorflow", "keras", "crossgrad", "crossgrad_tensorflow", "optree", "tree"}
+_LIBRARIES = {"tensorflow", "keras", "tf_keras", "crossgrad", "crossgrad_tensorflow", "optree", "tree"}
 # These only pass a call on.
 _FORWARDERS = ("tensorflow.python.autograph.", intercepting.__module__, __name__)
 

@@ -12,6 +12,7 @@ from crossgrad.graph import BlockCall, Place, calls_at
 
 _PLUGIN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = tuple(os.path.dirname(module.__file__) + os.sep for module in (tf, keras))
+_KERAS_2 = f"{os.sep}tf_keras{os.sep}"
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 # Where a model's call begins. Frames beyond it belong to whoever called `translate`.
 _ENTRY = os.path.join(_PLUGIN, "_passes", "tape.py")
@@ -41,6 +42,6 @@ def source_line(frames: Iterable[Any]) -> str:
         if path == _ENTRY:
             break
         is_standard = os.path.dirname(path) == _STANDARD_LIBRARY
-        if not (is_standard or path.startswith((*_LIBRARIES, _PLUGIN))):
+        if not (is_standard or _KERAS_2 in path or path.startswith((*_LIBRARIES, _PLUGIN))):
             return f"{os.path.basename(path)}:{frame.lineno}"
     return ""

@@ -6,24 +6,13 @@ import numpy as np
 
 from crossgrad.graph import Value, lower, op
 
+from ..._handle.saved_draws import STATEFUL_DRAWS
 from .. import folding
 from ..call import Call, rule
 from ..context import Context, Draw, Seed
-from ..fixed_draws import FIXED_NORMAL, FIXED_UNIFORM, TRUNCATION
+from ..fixed_draws import FIXED_NORMAL, FIXED_UNIFORM, STATELESS_DRAWS, TRUNCATION
 from ..items import Item, Known, Missing, Untranslatable
 
-_STATEFUL = {
-    "RandomUniform": "uniform",
-    "RandomStandardNormal": "normal",
-    "TruncatedNormal": "truncated",
-    "RandomUniformInt": "integer",
-}
-_STATELESS = {
-    "StatelessRandomUniformV2": "uniform",
-    "StatelessRandomNormalV2": "normal",
-    "StatelessTruncatedNormalV2": "truncated",
-    "StatelessRandomUniformIntV2": "integer",
-}
 # Integers are made from float32 draws, which have too few digits to choose evenly among more than this.
 _MAX_CHOICES = 2**16
 
@@ -82,7 +71,7 @@ def _translate(call: Call, kind: str, seed: Seed | None) -> Value:
     return op.minimum(op.cast(fractions * count, dtype=call.dtype), count - 1) + low
 
 
-@rule(*_STATEFUL, has_effect=True)
+@rule(*STATEFUL_DRAWS, has_effect=True)
 def _without_seed(call: Call) -> Value:
     seeds = call.attr("seed"), call.attr("seed2")
     for other in call.operation.graph.get_operations() if any(seeds) else ():
@@ -92,10 +81,10 @@ def _without_seed(call: Call) -> Value:
                 "it gives two of tf.random's draws the same `seed`, which makes them alike in a graph and "
                 "not in eager code. Give each its own, or none"
             )
-    return _translate(call, _STATEFUL[call.type], seed=None)
+    return _translate(call, STATEFUL_DRAWS[call.type], seed=None)
 
 
-@rule(*_STATELESS, has_effect=True)
+@rule(*STATELESS_DRAWS, has_effect=True)
 def _with_seed(call: Call) -> Item:
     context, parts = call.context, call.items[1:3]
     if all(map(context.is_knowable, call.items)):
@@ -108,7 +97,7 @@ def _with_seed(call: Call) -> Item:
     seed = Seed(key.generators | counter.generators, key.array.tobytes() + counter.array.tobytes())
     if not seed.generators:
         raise Untranslatable("it draws with a constant seed, in a shape or range that depends on values")
-    return _translate(call, _STATELESS[call.type], seed)
+    return _translate(call, STATELESS_DRAWS[call.type], seed)
 
 
 @rule("StatelessRandomGetKeyCounter", "StatelessRandomGetKeyCounterAlg", "StatelessRandomGetAlg", folds=False)

@@ -56,6 +56,7 @@ MODERN = {
     "flax": "flax==0.12.*",
     "thinc": "thinc==10.*",
 }
+KERAS_2 = {"tf_keras": "tf_keras==2.22.*"}
 SPACY = {"spacy": "spacy==3.8.*", "thinc": "thinc==8.3.*"}
 DEMO = {"sklearn": "scikit-learn", "matplotlib": "matplotlib", "tqdm": "tqdm"}
 ONNX = {"onnxscript": "onnxscript", "onnxruntime": "onnxruntime"}
@@ -115,6 +116,7 @@ MATRIX = {
     "modern": Env(
         "Everything but MXNet, on NumPy 2.",
         MODERN
+        | KERAS_2
         | DEMO
         | ONNX
         | latest("transformers", "accelerate", "optax", "equinox", "pandas", "autograd", "h5py", "ruff"),
@@ -209,7 +211,13 @@ def install(session, packages, plugins, python=None):
             uv(session, "build", "-q", "--wheel", "--python", sys.executable, "-o", folder, source_of(name))
         wanted = [*requirements(session, packages), *Path(folder).glob("*.whl")]
         anew = [f"--reinstall-package={name}" for name in names]
-        uv(session, "pip", "install", "-q", "--exact", "-p", python or python_of(session), *anew, *wanted)
+        options = ["--exact", "-p", python or python_of(session), *anew]
+        if "tf_keras" in packages and packages["tensorflow"].startswith("tensorflow-cpu"):
+            # tf_keras asks for `tensorflow`, which would overwrite the files of `tensorflow-cpu`.
+            overrides = Path(folder, "overrides.txt")
+            overrides.write_text("tensorflow; sys_platform == 'never'\n")
+            options += ["--override", overrides]
+        uv(session, "pip", "install", "-q", *options, *wanted)
 
 
 def new_environment(session, folder):

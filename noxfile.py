@@ -57,6 +57,7 @@ MODERN = {
     "thinc": "thinc==10.*",
 }
 KERAS_2 = {"tf_keras": "tf_keras==2.22.*"}
+JAX_LIBRARIES = {"haiku": "dm-haiku", "orbax": "orbax-checkpoint"}
 SPACY = {"spacy": "spacy==3.8.*", "thinc": "thinc==8.3.*"}
 DEMO = {"sklearn": "scikit-learn", "matplotlib": "matplotlib", "tqdm": "tqdm"}
 ONNX = {"onnxscript": "onnxscript", "onnxruntime": "onnxruntime"}
@@ -119,6 +120,7 @@ MATRIX = {
         | KERAS_2
         | DEMO
         | ONNX
+        | JAX_LIBRARIES
         | latest("transformers", "accelerate", "optax", "equinox", "pandas", "autograd", "h5py", "ruff"),
         ("torch", "tensorflow", "jax", "thinc", "isolate"),
         leaves_to=("core", "torch", "tensorflow", "jax", "thinc", "isolate"),
@@ -366,7 +368,11 @@ def source_path():
 @nox.session
 def types(session):
     """Run mypy on the source of the core and of every plugin, and on a call of each of their hooks."""
-    install(session, MODERN | DEMO | latest("equinox", "pytest", "safetensors") | {"mypy": "mypy==2.5.*"}, ())
+    install(
+        session,
+        MODERN | DEMO | JAX_LIBRARIES | latest("equinox", "pytest", "safetensors") | {"mypy": "mypy==2.5.*"},
+        (),
+    )
     session.run("mypy", *session.posargs)
     calls = Path(session.create_tmp(), "hook_calls.py")
     calls.write_text(session.run("python", ROOT / "tools" / "hook_calls.py", silent=True))

@@ -29,6 +29,7 @@ INSTALL_HINTS = {
     "jaxlib": "jax",
     "flax": "jax",
     "equinox": "jax",
+    "haiku": "jax",
     "cupy": "cupy",
     "thinc": "thinc",
 }

@@ -162,9 +162,10 @@ class ModelKit(Kit):
     """
 
     def wrap(self, native: Any, **options: Any) -> Model:
-        """Wrap a native model, or a `(function, params)` pair."""
+        """Wrap a native model, a `(function, params)` pair, or `(function, params, state)`."""
         if isinstance(native, tuple):
-            native, options["params"] = native
+            native, *variables = native
+            options |= zip(("params", "state"), variables, strict=False)
         return wrap(native, framework=self.framework, device=self.device, **options)
 
     def dense(self, weight: NDArray, bias: NDArray) -> Any:

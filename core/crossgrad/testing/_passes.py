@@ -16,7 +16,8 @@ from ._base import ModelKit, expect, expect_close, expect_same, sample
 def _running_mean(model: Model, expected: NDArray, advice: str) -> None:
     state = model.get_state()
     expect(state, "get_variables must list running statistics as `state`, or checkpoints lose them")
-    found = any(v.shape == expected.shape and np.allclose(v, expected, atol=1e-5) for v in state.values())
+    vectors = map(np.squeeze, state.values())  # A mean may keep the axes that it was taken over.
+    found = any(v.shape == expected.shape and np.allclose(v, expected, atol=1e-5) for v in vectors)
     expect(
         found, f"{advice}\nExpected a running mean of {expected} in get_variables' `state`, which is {state}"
     )

@@ -1,4 +1,4 @@
-"""JAX, Flax NNX and Equinox for crossgrad. Importing this module imports none of them."""
+"""JAX, Flax, Haiku and Equinox for crossgrad. Importing this module imports none of them."""
 
 from crossgrad.plugin import Plugin, keep_old_paths, wrapper_for
 
@@ -19,7 +19,13 @@ plugin = Plugin(
     ),
     # Sparse arrays are claimed so that they are refused by name, not passed through.
     array_types=("jax.Array", "jax.experimental.sparse.JAXSparse", "crossgrad_jax._arrays.Slice"),
-    model_types=("flax.nnx.Module", "flax.linen.Module", "equinox.Module"),
+    model_types=(
+        "flax.nnx.Module",
+        "flax.linen.Module",
+        "equinox.Module",
+        "haiku.Transformed",
+        "haiku.TransformedWithState",
+    ),
     mutable=False,
     fixed_arrays=True,
     alignment=64,

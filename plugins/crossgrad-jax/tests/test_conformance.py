@@ -23,9 +23,15 @@ def embedding(params, ids, mask):
     return params["table"][ids] * mask[..., None]
 
 
+def batch_norm(params, state, x, train):
+    mean, var = (x.mean(0), x.var(0)) if train else state
+    new_state = 0.9 * state[0] + 0.1 * mean, 0.9 * state[1] + 0.1 * var
+    return (x - mean) / jnp.sqrt(var + 1e-5) * params["scale"], new_state
+
+
 class TestFunctions(Conformance):
     framework = "jax"
-    lacks = ("batch_norm", "freezing", "shared_natives", "native_files", "resize")
+    lacks = ("freezing", "shared_natives", "native_files", "resize")
     lacks_dtypes = WIDE
 
     def dense(self, weight, bias):
@@ -33,6 +39,9 @@ class TestFunctions(Conformance):
 
     def dropout(self):
         return dropout
+
+    def batch_norm(self, width):
+        return batch_norm, {"scale": jnp.ones(width)}, (jnp.zeros(width), jnp.ones(width))
 
     def embedding(self, table):
         return embedding, {"table": table}
@@ -107,3 +116,45 @@ class TestEquinox(ModuleConformance):
         import equinox as eqx
 
         return eqx.nn.Dropout(0.5)
+
+
+@pytest.mark.needs("flax")
+class TestLinen(ModuleConformance):
+    def dense(self, weight, bias):
+        from flax import linen
+
+        variables = {"params": {"layers_0": {"kernel": weight, "bias": bias}}}
+        layer = linen.Dense(len(bias), kernel_init=linen.initializers.zeros)  # the default cannot be pickled
+        return linen.Sequential([layer, tanh]), variables
+
+    def dropout(self):
+        from flax import linen
+
+        return linen.Dropout(0.5), {}
+
+    def batch_norm(self, width):
+        from flax import linen
+
+        norm = linen.BatchNorm(momentum=0.9)
+        return norm, norm.init(jax.random.key(0), jnp.ones((1, width)), use_running_average=True)
+
+
+@pytest.mark.needs("haiku")
+class TestHaiku(ModuleConformance):
+    lacks = (*TestFunctions.lacks, "pickle")  # a transformed function is made of closures
+
+    def dense(self, weight, bias):
+        import haiku as hk
+
+        return hk.transform(lambda x: tanh(hk.Linear(len(bias))(x))), {"linear": {"w": weight, "b": bias}}
+
+    def dropout(self):
+        import haiku as hk
+
+        return hk.transform(lambda x, is_training: hk.dropout(hk.next_rng_key(), 0.5 * is_training, x)), {}
+
+    def batch_norm(self, width):
+        import haiku as hk
+
+        norm = hk.transform_with_state(lambda x, is_training: hk.BatchNorm(True, True, 0.9)(x, is_training))
+        return norm, *norm.init(jax.random.key(0), jnp.ones((1, width)), is_training=True)

@@ -140,17 +140,6 @@ def test_a_module_may_use_flax_s_transformations(nnx):
     assert_allclose(model.get_grads()["kernel"], X.T @ dY, 1e-5)
 
 
-def test_a_linen_module_is_wrapped_as_its_function():
-    from flax import linen
-
-    module = linen.Dense(2)
-    variables = module.init(jax.random.key(0), X)
-    with pytest.raises(cg.ArgumentTypeError, match=r"module\.apply"):
-        cg.wrap(module)
-    model = cg.wrap(module.apply, framework="jax", params=variables)
-    assert_allclose(model.predict(X), module.apply(variables, X), 1e-5)
-
-
 def test_widths_reach_the_neighbours_and_the_right_layer_is_resized(nnx, make):
     model = cg.chain(
         cg.Linear(n_in=3), nnx.Sequential(nnx.Linear(4, 5, rngs=nnx.Rngs(0)), nnx.relu), cg.Linear(2)

@@ -75,7 +75,8 @@ def serialize(handle: TorchHandle) -> None:
 
 @hookimpl
 def write_native(handle: TorchHandle, path: Path) -> bool:
-    weights = {name: weight.detach() for name, weight in handle.parts().weights.items()}
+    variables = handle.variables()
+    tensors = {name: tensor.detach() for name, tensor in {**variables.params, **variables.state}.items()}
     with path.open("wb") as file:
-        torch.save(weights if handle.function_params else handle.root.state_dict(), file)
+        torch.save(handle.root.state_dict() if handle.root is handle.native else tensors, file)
     return True

@@ -1,5 +1,6 @@
 """A wrapped module or function, its variables and its device, and the hook that loads `ops`."""
 
+import functools
 from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -7,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from crossgrad.plugin import Compile, FunctionParams, Handle, Placement, Variables, hookimpl
+from crossgrad.plugin import Compile, FunctionParams, Handle, Placement, Variables, Wanted, hookimpl
 
 from . import _compat
 from ._arrays import device_name, present_devices, to_numpy_dtype, torch_device
+from ._stateful import StatefulFunction
 
 if TYPE_CHECKING:
     from crossgrad.ops import Primitives
@@ -91,30 +93,46 @@ class TorchHandle(Handle):
 
     Attributes:
         function_params: A function's weights, or None for a module.
-        call: What a forward pass calls: the native object, or its compiled form.
-        root: The module. A function has an empty one.
+        model: The native object, or for a function with state the module that holds its state.
+        call: What a forward pass calls: `model`, or its compiled form.
+        root: The module. A function without state has an empty one.
+        differentiates: Whether the model has been seen to call autograd inside `forward`.
+        passes_seen: The modes and wanted gradients with which a pass has succeeded.
         idle_device: Where a model without tensors computes.
         checked_graph: Whether a training pass has been checked for gradients that it would lose.
         last_parts: The parts as `parts()` last found them.
         has_sparse_grads: Whether a backward pass has made a weight's sparse gradient dense.
     """
 
-    def __init__(self, native: Any, params: Any, call: Any) -> None:
-        self.function_params = (
-            None if params is None else FunctionParams(params, "torch", _trainable, nn.Parameter)
-        )
-        super().__init__(native, self.function_params and self.function_params.tree())
-        self.call = call
-        self.root = native if isinstance(native, nn.Module) else nn.Module()
+    def __init__(self, native: Any, params: Any, compile: Compile, state: Any = None) -> None:
+        weights = None
+        if params is not None:
+            weights = FunctionParams(params, "torch", _trainable, nn.Parameter, allow_empty=state is not None)
+        self.function_params = weights
+        super().__init__(native, weights and weights.tree())
+        self.model = native
+        self.call: Any = torch.compile(native) if compile is True else native
+        if state is not None:
+            self.model = StatefulFunction(native, state, None if weights is None else weights.arrays)
+            self.call = functools.partial(self.model.call_as, self.call)
+        self.root = self.model if isinstance(self.model, nn.Module) else nn.Module()
+        self.differentiates = False
+        self.passes_seen: set[tuple[bool, Wanted | None]] = set()
         self.idle_device = "cpu"
         self.checked_graph = False
         self.has_sparse_grads = False
         self._survey()
 
+    @property
+    def function_state(self) -> Any:
+        return self.root.nested_state() if isinstance(self.root, StatefulFunction) else None
+
     def _survey(self) -> Parts:
         parts = Parts(self.root)
         if self.function_params:
             parts.weights = self.function_params.arrays
+        if isinstance(self.root, StatefulFunction):
+            parts.buffers = {name: (self.root, key) for name, key in self.root.buffer_keys.items()}
         self._first_weight = next(iter(parts.weights.values()), None)
         self._placement = Placement()
         self._placement_key: tuple[torch.dtype, torch.device] | None = None
@@ -179,7 +197,14 @@ class TorchHandle(Handle):
 def adapt(native: Any, params: Any, compile: Compile) -> TorchHandle | None:
     if not callable(native) or (isinstance(native, nn.Module) and params is not None):
         return None
-    return TorchHandle(native, params, call=torch.compile(native) if compile is True else native)
+    return TorchHandle(native, params, compile)
+
+
+@hookimpl
+def adapt_with_state(native: Any, params: Any, state: Any, compile: Compile) -> TorchHandle | None:
+    if not callable(native) or isinstance(native, nn.Module):
+        return None
+    return TorchHandle(native, params, compile, state)
 
 
 @hookimpl

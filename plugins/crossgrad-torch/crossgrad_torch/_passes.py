@@ -13,6 +13,7 @@ from crossgrad.plugin import Precision, Structure, Wanted, flatten, hookimpl
 from . import _compat
 from ._arrays import torch_device
 from ._handle import TorchHandle
+from ._inner_gradients import count_lasting, require_repeatable, save_start
 from ._sparse import to_marked_dense
 
 if TYPE_CHECKING:
@@ -58,9 +59,37 @@ def forward(
     precision: Precision,
 ) -> tuple[list[Any], Structure, Residuals | None]:
     if precision is None and not _caller_has_modes():
-        return _forward(handle, inputs, structure, train, wanted)
+        return _forward_or_retry(handle, inputs, structure, train, wanted, precision)
     with own_modes(handle, precision):
-        return _forward(handle, inputs, structure, train, wanted, precision)
+        return _forward_or_retry(handle, inputs, structure, train, wanted, precision)
+
+
+def _forward_or_retry(
+    handle: TorchHandle,
+    inputs: list[torch.Tensor],
+    structure: Structure,
+    train: bool,
+    wanted: Wanted | None,
+    precision: Precision,
+) -> tuple[list[Any], Structure, Residuals | None]:
+    """Run a pass, and run it again with a graph from every input if the model turns out to need one."""
+    restore = None
+    if not handle.differentiates and (train, wanted) not in handle.passes_seen:
+        restore = save_start(handle, inputs, train=train)
+    try:
+        result = _forward(handle, inputs, structure, train, wanted, precision)
+    except RuntimeError as error:
+        if handle.differentiates or not _compat.lacks_graph(error):
+            raise
+        handle.differentiates = True
+        if restore:
+            restore()
+        else:
+            require_repeatable(inputs, train=train)
+        return _forward(handle, [x.detach() for x in inputs], structure, train, wanted, precision)
+    if restore:
+        handle.passes_seen.add((train, wanted))
+    return result
 
 
 def _forward(
@@ -69,19 +98,24 @@ def _forward(
     structure: Structure,
     train: bool,
     wanted: Wanted | None,
-    precision: Precision = None,
+    precision: Precision,
 ) -> tuple[list[Any], Structure, Residuals | None]:
     parts = handle.last_parts  # These are current, since get_placement runs before every forward.
     restore_flags = parts.set_mode(train)
     grad_mode = torch.is_grad_enabled()
     try:
-        _compat.set_grad_enabled(wanted is not None)
+        _compat.set_grad_enabled(wanted is not None or handle.differentiates)
         if wanted is not None:
             flags = zip(inputs, wanted.inputs, strict=True)
             leaves = [_as_leaf(x) if flag else None for x, flag in flags]
+        if handle.differentiates:
+            for x in inputs:
+                x.requires_grad_(x.is_floating_point() or x.is_complex())
+        given = inputs
+        if wanted is not None or handle.differentiates:
             # torch refuses in-place operations on a leaf, and a model may start with one.
-            inputs = [x.clone() if x.requires_grad else x for x in inputs]
-        args, kwargs = structure.unflatten(inputs)
+            given = [x.clone() if x.requires_grad else x for x in inputs]
+        args, kwargs = structure.unflatten(given)
         if handle.params is not None:
             args = (handle.params, *args)
         outputs, output_structure = flatten(handle.call(*args, **kwargs))
@@ -93,15 +127,23 @@ def _forward(
         if restore_flags:
             restore_flags()
     if wanted is None:
-        return outputs, output_structure, None
+        return (
+            [_without_graph(y) for y in outputs] if handle.differentiates else outputs,
+            output_structure,
+            None,
+        )
     if not parts.built:  # This pass has built the lazy modules.
         parts = handle.parts()
     weights = parts.weights
     if not handle.checked_graph:
-        _check_graph(outputs, own=[*weights.values(), *leaves])
+        _check_graph(outputs, own=[*weights.values(), *inputs])
         handle.checked_graph = True
     residuals = (outputs, leaves, weights if wanted.weights else {}, train)
     return outputs, output_structure, residuals
+
+
+def _without_graph(output: Any) -> Any:
+    return output.detach() if isinstance(output, torch.Tensor) else output
 
 
 def _as_leaf(tensor: torch.Tensor) -> torch.Tensor:
@@ -127,9 +169,9 @@ def _check_graph(outputs: list[Any], own: list[Any]) -> None:
             "it uses another layer's tensor that reached it inside some object, such as a distribution, and "
             "no gradient can go back that way. Pass tensors in tuples, dicts or dataclasses, or detach it."
         )
-    if strays:
+    if count := count_lasting(strays):
         warnings.warn(
-            f"This torch layer uses {len(strays)} parameter(s) that are not its own, and they will not be "
+            f"This torch layer uses {count} parameter(s) that are not its own, and they will not be "
             "trained or saved. Register them in the module, pass them in `params`, or freeze them with "
             "requires_grad_(False).",
             CrossgradWarning,

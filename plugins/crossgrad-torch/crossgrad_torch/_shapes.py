@@ -34,7 +34,7 @@ def trace_shapes(
     fake_mode = _compat.fake_mode()
     with fake_mode:
         fakes = {id(tensor): _empty_like(tensor) for tensor in tensors}
-    native, params = copy.deepcopy((handle.native, handle.params), dict(fakes))
+    native, params = copy.deepcopy((handle.model, handle.params), dict(fakes))
     weights = {name: fakes[id(weight)] for name, weight in parts.weights.items()}
     storages = {name: weight.untyped_storage() for name, weight in weights.items()}
     root = native if isinstance(native, nn.Module) else nn.Module()

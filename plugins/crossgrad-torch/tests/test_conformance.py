@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from crossgrad.testing import Conformance
+from crossgrad.testing import ArrayConformance, Conformance
 
 
 class MaskedEmbedding(nn.Module):
@@ -61,6 +61,45 @@ class TestTorch(Conformance):
             torch.is_autocast_enabled("cuda"),
             torch.get_num_threads(),
         )
+
+
+def dense(params, state, x):
+    return torch.tanh(x @ params["weight"] + params["bias"]), state
+
+
+def dropout(params, state, x, training):
+    return nn.functional.dropout(x, 0.5, training), state
+
+
+def batch_norm(params, state, x, training):
+    return nn.functional.batch_norm(x, state["mean"], state["var"], params["scale"], training=training), state
+
+
+class TestFunctionsWithState(Conformance):
+    framework = "torch"
+    lacks = ("embedding", "freezing", "shared_natives", "resize")
+    memory_steps = 500
+
+    def dense(self, weight, bias):
+        return dense, {"weight": weight, "bias": bias}, {"unchanged": torch.ones(7)}
+
+    def dropout(self):
+        return dropout, None, {}
+
+    def batch_norm(self, width):
+        return (
+            batch_norm,
+            {"scale": torch.ones(width)},
+            {"mean": torch.zeros(width), "var": torch.ones(width)},
+        )
+
+    def native_optimizer(self, native):
+        return torch.optim.SGD(native.values(), lr=0.1, momentum=0.9)
+
+
+for name in dir(ArrayConformance):  # Arrays convert alike for every kind of model.
+    if name.startswith("test_"):
+        setattr(TestFunctionsWithState, name, None)
 
 
 @pytest.mark.gpu

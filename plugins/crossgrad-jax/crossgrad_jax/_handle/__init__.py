@@ -1,1 +1,1 @@
-"""Wrapped functions, Flax modules and Equinox modules, each as named arrays and a pure call."""
+"""Wrapped functions, and models of Flax, Haiku and Equinox, each as named arrays and a pure call."""

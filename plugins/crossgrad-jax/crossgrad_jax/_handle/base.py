@@ -1,15 +1,13 @@
-"""What functions, Flax modules and Equinox modules have in common: named arrays and a pure call."""
+"""What functions and the modules of every library have in common: named arrays and a pure call."""
 
 import abc
-import functools
-import inspect
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from crossgrad import NotSupportedError
+from crossgrad import NotSupportedError, plugin
 from crossgrad.plugin import BoundedCache, Compile, Handle, Placement, Side, Variables, Widths, is_float
 
 from .._arrays import committed, device_name
@@ -19,46 +17,22 @@ Arrays = dict[str, Any]
 
 _MAX_PROGRAMS = 32
 _KEY_NAMES = ("key", "rng")
-# The parameters that ask for the mode, each with its value in training.
-_MODE_NAMES = {
-    "train": True,
-    "training": True,
-    "is_training": True,
-    "inference": False,
-    "deterministic": False,
-}
 
 
 def path_name(path: Sequence[Any]) -> str:
     return jax.tree_util.keystr(tuple(path), simple=True, separator=".")
 
 
-class Requests:
+class Requests(plugin.Requests):
     """The parameters by which a callable asks for a random key and for the mode."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        try:
-            parameters = list(inspect.signature(function).parameters.values())
-        except (TypeError, ValueError):
-            parameters = []
-        bound = function.keywords if isinstance(function, functools.partial) else ()
-        # Each parameter's position. No number of positional arguments reaches a keyword-only one.
-        self.positions: dict[str, float] = {}
-        for index, parameter in enumerate(parameters):
-            if parameter.name in bound:
-                continue
-            if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
-                self.positions[parameter.name] = index
-            elif parameter.kind is parameter.KEYWORD_ONLY:
-                self.positions[parameter.name] = float("inf")
+        super().__init__(function)
         self.wants_key = any(name in self.positions for name in _KEY_NAMES)
 
     def fill(self, args: Sequence[Any], kwargs: Mapping[str, Any], key: Any, train: bool) -> dict[str, Any]:
         """Return `kwargs` with what the callable asks for and the caller has not given."""
-        modes = {name: train == in_training for name, in_training in _MODE_NAMES.items()}
-        offered = dict.fromkeys(_KEY_NAMES, key) | modes
-        asked = {name: value for name, value in offered.items() if self.positions.get(name, -1) >= len(args)}
-        return asked | dict(kwargs)
+        return self.keywords(args, kwargs, train, dict.fromkeys(_KEY_NAMES, key))
 
 
 class JaxHandle(Handle, abc.ABC):

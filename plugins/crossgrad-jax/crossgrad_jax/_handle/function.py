@@ -1,46 +1,23 @@
-"""A function, with its weights in any pytree."""
+"""A function, with its weights and perhaps its state in any pytree."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
+from crossgrad.plugin import Compile
 
-from crossgrad import ArgumentError
-from crossgrad.plugin import Compile, FunctionParams, flatten, is_array
-
-from .._arrays import committed
-from .base import Arrays, JaxHandle, Requests, path_name
-
-
-def _read_params(params: Any) -> tuple[FunctionParams, Callable[[Arrays], Any]]:
-    """Return the weights, and the function that nests them again."""
-    leaves, treedef = jax.tree.flatten_with_path(params)
-    names = {index: path_name(path) for index, (path, leaf) in enumerate(leaves) if is_array(leaf)}
-    if len(names) <= len(flatten(params)[0]):
-        # No array hides in a custom pytree node, so the core can walk it. JAX's walk would sort dicts.
-        found = FunctionParams(params, "jax", committed)
-        return found, found.tree
-    if len(set(names.values())) < len(names):
-        raise ArgumentError(f"the arrays in params must have different paths, not {list(names.values())}")
-    found = FunctionParams({name: leaves[index][1] for index, name in names.items()}, "jax", committed)
-    others = [None if index in names else leaf for index, (_, leaf) in enumerate(leaves)]
-
-    def nest(arrays: Arrays) -> Any:
-        filled = [arrays[names[index]] if index in names else leaf for index, leaf in enumerate(others)]
-        return jax.tree.unflatten(treedef, filled)
-
-    return found, nest
+from .base import Arrays, JaxHandle, Requests
+from .pytrees import StateTree, read_params
 
 
 class FunctionHandle(JaxHandle):
+    """`function(params, *args)`, or `function(*args)` if there are no params."""
+
     def __init__(self, function: Callable[..., Any], params: Any, compile: Compile) -> None:
         super().__init__(compile, Requests(function))
         self.native = function
         self._nest: Callable[[Arrays], Any] | None = None
         if params is not None:
-            found, self._nest = _read_params(params)
-            self.weights, self.frozen = dict(found.arrays), found.frozen
-            found.arrays.clear()  # or the first weights would live as long as the model
+            self.weights, self.frozen, self._nest = read_params(params)
 
     @property
     def params(self) -> Any:
@@ -55,3 +32,42 @@ class FunctionHandle(JaxHandle):
         if self._nest:
             args = (self._nest(weights), *args)
         return self.native(*args, **self.requests.fill(args, kwargs, key, train)), {}
+
+
+class StatefulHandle(JaxHandle):
+    """`function(params, state, *args)`, which returns `(output, new_state)`.
+
+    Linen modules and Haiku functions are such functions, called in another way: they override `apply`.
+    """
+
+    def __init__(self, native: Any, params: Any, state: Any, compile: Compile, requests: Requests) -> None:
+        super().__init__(compile, requests)
+        self.native = native
+        self.weights, self.frozen, self._nest = read_params(params, allow_empty=True)
+        self._state_tree = StateTree(state, self.weights)
+        self.state = self._state_tree.take_arrays()
+
+    @property
+    def params(self) -> Any:
+        return self._nest(self.weights)
+
+    @property
+    def function_state(self) -> Any:
+        return self._state_tree.nest(self.state)
+
+    def nest(self, values: Arrays) -> Any:
+        return self._nest(values)
+
+    def apply(
+        self, params: Any, state: Any, args: Sequence[Any], kwargs: Arrays, key: Any, train: bool
+    ) -> Any:
+        """Return `(output, new_state)` for weights and state that are nested as the user gave them."""
+        args = (params, state, *args)
+        return self.native(*args, **self.requests.fill(args, kwargs, key, train))
+
+    def call(
+        self, weights: Arrays, state: Arrays, args: Sequence[Any], kwargs: Arrays, key: Any, train: bool
+    ) -> tuple[Any, Arrays]:
+        result = self.apply(self._nest(weights), self._state_tree.nest(state), args, kwargs, key, train)
+        output, new_state = self._state_tree.split(result)
+        return output, new_state if train else {}

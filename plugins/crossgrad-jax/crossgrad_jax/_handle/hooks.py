@@ -7,43 +7,66 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from crossgrad import ArgumentTypeError
 from crossgrad.plugin import Compile, Placement, Variables, hookimpl, wrapper_for
 
 from .._compat.jax import outside_traces
-from .base import JaxHandle
-from .function import FunctionHandle
+from .bare_apply import warn_of_bare_apply
+from .base import JaxHandle, Requests
+from .function import FunctionHandle, StatefulHandle
 from .keys import new_generator
 
 if TYPE_CHECKING:
     from crossgrad.embedding import Guest
 
 
-def _is_module_of(library: str, native: Any) -> bool:
-    """Return whether `native` is a `Module` of the library, without importing that."""
-    return isinstance(native, getattr(sys.modules.get(library), "Module", ()))
+def _is_of(library: str, native: Any, kinds: tuple[str, ...] = ("Module",)) -> bool:
+    """Return whether `native` is of one of the library's classes, without importing that."""
+    return any(isinstance(native, getattr(sys.modules.get(library), kind, ())) for kind in kinds)
+
+
+def _adapt_linen_or_haiku(native: Any, params: Any, state: Any, compile: Compile) -> JaxHandle | None:
+    if _is_of("flax.linen", native):
+        from .linen import LinenHandle
+
+        return LinenHandle(native, params, state, compile)
+    if _is_of("haiku", native, ("Transformed", "TransformedWithState")):
+        from .haiku import HaikuHandle
+
+        return HaikuHandle(native, params, state, compile)
+    return None
 
 
 @hookimpl
 def adapt(native: Any, params: Any, compile: Compile) -> JaxHandle | None:
-    if not callable(native):
-        return None
     with outside_traces():
-        if _is_module_of("flax.nnx", native):
+        handle = _adapt_linen_or_haiku(native, params, None, compile)
+        if handle or not callable(native):
+            return handle
+        if _is_of("flax.nnx", native):
             from .flax import FlaxHandle
 
             return FlaxHandle(native, compile) if params is None else None
-        if _is_module_of("equinox", native):
+        if _is_of("equinox", native):
             from .equinox import EquinoxHandle, is_state
 
             if params is None or is_state(params):
                 return EquinoxHandle(native, params, compile)
-        if _is_module_of("flax.linen", native):
-            raise ArgumentTypeError(
-                "a Flax Linen module holds no weights. Wrap its function: "
-                'cg.wrap(module.apply, framework="jax", params=module.init(key, X))'
-            )
+        warn_of_bare_apply(native, params)
         return FunctionHandle(native, params, compile)
+
+
+@hookimpl
+def adapt_with_state(native: Any, params: Any, state: Any, compile: Compile) -> JaxHandle | None:
+    with outside_traces():
+        handle = _adapt_linen_or_haiku(native, params, state, compile)
+        if handle or not callable(native) or _is_of("flax.nnx", native):
+            return handle
+        if _is_of("equinox", native):
+            from .equinox import EquinoxHandle, is_state
+
+            if params is None:
+                return EquinoxHandle(native, state, compile) if is_state(state) else None
+        return StatefulHandle(native, params, state, compile, Requests(native))
 
 
 @hookimpl

@@ -67,6 +67,11 @@ def is_refusal_under_vmap(error: RuntimeError) -> bool:
     return "vmap" in str(error)
 
 
+def lacks_graph(error: RuntimeError) -> bool:
+    """Return whether autograd was asked for a gradient that nothing has recorded. Only the wording tells."""
+    return "does not require grad" in str(error)
+
+
 def version_of(tensor: Tensor) -> int:
     """Return autograd's count of in-place writes to a tensor."""
     try:

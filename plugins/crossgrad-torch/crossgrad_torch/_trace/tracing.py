@@ -42,7 +42,7 @@ def trace_call(
     if handle.params is not None:
         args = (handle.params, *args)
     restore_flags = parts.set_mode(train)
-    attributes = Attributes(handle.native, recorder.tensors)
+    attributes = Attributes(handle.model, recorder.tensors)
     try:
         with (
             own_modes(handle, precision=None),
@@ -55,7 +55,7 @@ def trace_call(
             recorder.mode,
             Watcher(recorder),
         ):
-            result = handle.native(*args, **kwargs)
+            result = handle.model(*args, **kwargs)
         outputs, output_structure = flatten(result)
         values = [recorder.tensors.read(output) for output in outputs]
         saved = _update_state(recorder, parts)

@@ -1,0 +1,90 @@
+"""A Flax Linen module with its variables: the `params` collection is weights, and the others are state."""
+
+import dataclasses
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from flax import errors, linen
+
+from crossgrad import ArgumentError, ArgumentTypeError
+from crossgrad.plugin import Compile, type_name
+
+from .._compat.linen import missing_stream
+from .base import Arrays, Requests
+from .function import StatefulHandle
+from .linen_modes import flags_of, in_mode
+
+_ADVICE = "Pass all that its `init` returns: cg.wrap(module, params=module.init(key, X))"
+
+
+@dataclasses.dataclass
+class _Needs:
+    """What `Module.apply` must be given in one mode. Flax says so only by raising while the module runs.
+
+    A module may ask what it has been given, with `has_rng` or `is_mutable_collection`, and take that for
+    its mode. So inference starts with nothing.
+    """
+
+    streams: set[str]
+    mutable: bool
+
+    def learn_from(self, error: Exception) -> bool:
+        """Add what an error asks for. Return False if it has been given already."""
+        if isinstance(error, errors.ModifyScopeVariableError):
+            was_mutable, self.mutable = self.mutable, True
+            return not was_mutable
+        # Flax draws from "params" for any stream that it lacks, but that comes last: `linen.scan` and
+        # `linen.vmap` often do not split it, and would then repeat one draw.
+        for name in (missing_stream(error), "params"):
+            if name not in self.streams:
+                self.streams.add(name)
+                return True
+        return False
+
+
+class LinenHandle(StatefulHandle):
+    def __init__(self, module: linen.Module, variables: Any, state: Any, compile: Compile) -> None:
+        for given in (variables, {} if state is None else state):
+            if not isinstance(given, Mapping):
+                raise ArgumentTypeError(
+                    f"a Flax Linen module holds no variables, and needs a dict of them, not a "
+                    f"{type_name(given)}. {_ADVICE}"
+                )
+        collections = {**variables, **(state or {})}
+        if len(collections) < len(variables) + len(state or {}):
+            raise ArgumentError(f"`params` and `state` have a collection in common. {_ADVICE}")
+        weights = {"params": collections.pop("params")} if "params" in collections else {}
+        requests = Requests(module.__call__)
+        requests.wants_key = True
+        super().__init__(module, weights, collections, compile, requests)
+        self._needs = {True: _Needs({"dropout"}, mutable=True), False: _Needs(set(), mutable=False)}
+
+    def apply(
+        self, params: Any, state: Any, args: Sequence[Any], kwargs: Arrays, key: Any, train: bool
+    ) -> Any:
+        module = in_mode(self.native, self.requests.positions, train=train)
+        filled = self.requests.fill(args, {}, key, train)
+        if self.requests.positions.get("use_running_average", -1) >= len(args):
+            filled["use_running_average"] = not train
+        # Flax refuses a flag that is both a field and an argument.
+        set_flags = {name for name, value in flags_of(module).items() if value is not None}
+        kwargs = {name: value for name, value in filled.items() if name not in set_flags} | kwargs
+        needs = self._needs[train]
+        while True:
+            # A stream's key depends on its name alone, and not on when it was found to be needed.
+            rngs = {
+                name: jax.random.fold_in(key, zlib.crc32(name.encode())) for name in sorted(needs.streams)
+            }
+            mutable = list(state) if needs.mutable else []
+            try:
+                output, changed = module.apply(params | state, *args, rngs=rngs, mutable=mutable, **kwargs)
+            except (errors.InvalidRngError, errors.ModifyScopeVariableError) as error:
+                if not needs.learn_from(error):
+                    raise
+            except errors.ScopeCollectionNotFound as error:
+                given = list(params | state)
+                raise ArgumentError(f"the module needs more collections than {given}. {_ADVICE}") from error
+            else:
+                return output, {**state, **changed}

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ._kernel.arrays import NDArray
-from ._kernel.contract import NativeOptimizer, Variables, Wanted, Widths
+from ._kernel.contract import NativeOptimizer, Spec, Variables, Wanted, Widths
 from ._kernel.convert import export, export_named, to_numpy
 from ._kernel.errors import NotSupportedError
 from ._kernel.rules import Rule, Slots, Step, Stepper
@@ -19,6 +19,7 @@ from ._models.flat_pass import FlatPass
 from ._models.initialize import initialize
 from ._models.model import Internals, Model
 from ._models.widths import outer_widths
+from ._training.arrangement import Arrangement
 from ._training.caller import detached_copy
 from ._training.layer import WrappedLayer
 from ._training.layer_set import LayerSet, arrays_of
@@ -264,6 +265,11 @@ class Driver:
         """Read the framework's own weights file. A chain has none."""
         layer = self._layers.unchained
         return None if layer is None else layer.hooks.read_native(layer.handle, path)
+
+    def arrange_stored(self, stored: Mapping[str, Spec]) -> Arrangement | None:
+        """Return how the model takes the tensors of its own library's file. A chain declines."""
+        layer = self._layers.unchained
+        return None if layer is None else layer.hooks.arrange_stored(layer.handle, stored)
 
     def write_native(self, path: Path) -> None:
         """Write the framework's own weights file."""

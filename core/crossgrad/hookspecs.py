@@ -261,6 +261,14 @@ def read_native(handle: Handle, path: Path) -> Mapping[str, Any] | None:
 
 
 @_hookspec
+def arrange_stored(handle: Handle, stored: Mapping[str, Spec]) -> Any:
+    """Return an `Arrangement` if the model's library names or shapes a file's tensors otherwise than it does.
+
+    Called before a file or folder that crossgrad did not write is loaded into this handle alone.
+    """
+
+
+@_hookspec
 def write_native(handle: Handle, path: Path) -> bool | None:
     """Write the framework's own weights file to `path`, whatever its suffix, and return True."""
 

@@ -37,6 +37,7 @@ from ._kernel.rules import AdamRule, AverageRule, Rule, SGDRule, Slots, Step, St
 from ._kernel.tree import ONE_ARRAY, Structure, flatten, is_array, map_arrays
 from ._models.model import wrapper_for
 from ._old_paths import keep_old_paths
+from ._training.arrangement import Arrangement, Conversion
 from ._training.function_state import FunctionState, Requests
 from ._training.penalties import counts_now
 from .driver import Driver
@@ -46,9 +47,11 @@ __all__ = [
     "API_VERSION",
     "ONE_ARRAY",
     "AdamRule",
+    "Arrangement",
     "AverageRule",
     "BoundedCache",
     "Compile",
+    "Conversion",
     "DType",
     "DeviceArray",
     "Driver",

@@ -205,3 +205,25 @@ def test_wrong_arguments(tmp_path):
         with pytest.raises(cg.CrossgradError, match=message):
             call()
     assert os.listdir(tmp_path) == []
+
+
+def test_a_read_only_file_is_not_replaced(save, tmp_path):
+    (tmp_path / "best").write_bytes(b"precious")
+    (tmp_path / "best").chmod(0o444)
+    (tmp_path / "link").symlink_to("best")
+    for name in ("best", "link"):
+        with pytest.raises(PermissionError, match="read-only") as raised:
+            save(tmp_path / name)
+        assert isinstance(raised.value, cg.CrossgradError)
+    assert (tmp_path / "best").read_bytes() == b"precious"
+    assert sorted(os.listdir(tmp_path)) == ["best", "link"]
+
+
+def test_a_file_whose_owner_a_container_does_not_map_is_replaced(tmp_path, monkeypatch):
+    def refuse(*args):
+        raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))  # what Linux says of such an id
+
+    small(1).to_disk(tmp_path / "model")
+    monkeypatch.setattr(os, "chown", refuse)
+    small(2).to_disk(tmp_path / "model")
+    assert (tmp_path / "model").read_bytes() == small(2).to_bytes()

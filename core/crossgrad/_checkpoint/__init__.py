@@ -12,18 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from .._kernel.errors import ArgumentError, ArgumentTypeError, CheckpointError, type_name, with_context
+from .._kernel.errors import ArgumentError, ArgumentTypeError, type_name, with_context
 from .._old_paths import find_moved
 from .._training.layer_set import LayerSet
 from .._training.optimizers import Optimizer
 from .._training.settings import checked_flag
 from .atomic import new_file, new_path
-from .container import looks_like_safetensors
 from .load import load
 from .manifest import Manifest, custom_name
-from .reader import ArraySource, FileSource, Source, open_file
+from .opening import for_model, open_source
+from .reader import FileSource
 from .resume import gather_training
-from .save import framework_name, gather
+from .save import gather
 from .writer import pack, write
 
 __all__ = ["custom_part_as_checkpoint", "custom_part_of", "from_bytes", "from_disk", "to_bytes", "to_disk"]
@@ -101,7 +101,8 @@ def from_bytes(layers: LayerSet, data: bytes, optimizer: Optimizer | None, stric
         )
     strict = checked_flag("strict", strict)
     with _saving_or_loading(layers, optimizer, "cannot load this data"):
-        load(layers, FileSource(io.BytesIO(bytes(data))), optimizer, strict, "the data")
+        source = for_model(FileSource(io.BytesIO(bytes(data))), layers)
+        load(layers, source, optimizer, strict, "the data")
     layers.push_to_hosts()
 
 
@@ -110,30 +111,9 @@ def from_disk(
 ) -> None:
     target = _as_path(path)
     name, strict = repr(str(target)), checked_flag("strict", strict)
-    with _saving_or_loading(layers, optimizer, f"cannot load {name}"), open_file(target) as file:
-        start = file.read(9)
-        # A file too short to tell is read as ours, which reports that it has been cut off.
-        is_ours = len(start) < 9 or looks_like_safetensors(start)
-        source = FileSource(file) if is_ours else _read_native(layers, target)
+    with _saving_or_loading(layers, optimizer, f"cannot load {name}"), open_source(layers, target) as source:
         load(layers, source, optimizer, strict, name)
     layers.push_to_hosts()
-
-
-def _read_native(layers: LayerSet, path: Path) -> Source:
-    layer = layers.unchained
-    if layer is None:
-        raise CheckpointError(
-            "it is no checkpoint: it does not begin as a safetensors file does. If it is a framework's own "
-            "weights file, load it into one of the chain's `layers`."
-        )
-    layers.require_built("load weights")
-    arrays = layer.hooks.read_native(layer.handle, path)
-    if arrays is None:
-        raise CheckpointError(
-            f"it is no checkpoint, no safetensors file and no weights file of {framework_name(layer)}. "
-            "Check the path. Another framework's own file loads only into a model of that framework."
-        )
-    return ArraySource(arrays)
 
 
 def custom_part_of(layers: LayerSet) -> bytes:

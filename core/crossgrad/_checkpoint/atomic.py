@@ -24,6 +24,9 @@ def _existing(target: Path) -> os.stat_result | None:
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(target))
     if not stat.S_ISREG(status.st_mode):
         raise CheckpointError("it is no regular file. Write the result of to_bytes() to it yourself.")
+    # Replacing a file needs only the folder's permission, so the system would not refuse.
+    if not status.st_mode & stat.S_IWUSR:
+        raise PermissionError(errno.EACCES, "it is read-only. Make it writable, or choose another path")
     return status
 
 
@@ -39,6 +42,14 @@ def _sync(path: Path, flags: int) -> None:
         os.close(descriptor)
 
 
+def _keep_owners(path: Path, old: os.stat_result) -> None:
+    """Give a file the old one's group and owner, as far as the system lets this process."""
+    for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+        # Only some users may, a container may have no such id, and Windows has no chown.
+        with contextlib.suppress(OSError, AttributeError):
+            os.chown(path, owner, group)
+
+
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[tuple[Path, int]]:
     """Yield a free name beside the target and the mode to create it with. Then sync and rename it."""
@@ -49,8 +60,7 @@ def _replacing(path: Path) -> Iterator[tuple[Path, int]]:
         yield temporary, 0o666 if old is None else 0o600
         _sync(temporary, os.O_RDWR)
         if old is not None:
-            with contextlib.suppress(PermissionError, AttributeError):  # only some may; Windows cannot
-                os.chown(temporary, old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
+            _keep_owners(temporary, old)
             with contextlib.suppress(PermissionError):  # a file system without modes
                 temporary.chmod(stat.S_IMODE(old.st_mode))
         os.replace(temporary, target)

@@ -27,7 +27,13 @@ _DTYPES = {
     "float8_e5m2": ("F8_E5M2", 1),
     "complex64": ("C64", 8),
 }
-_NAMES = {code: name for name, (code, _) in _DTYPES.items()}
+# Only late releases of safetensors know these. They are read, and written as `_STAND_INS` says.
+_LATER_NAMES = {
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+_NAMES = {code: name for name, (code, _) in _DTYPES.items()} | _LATER_NAMES
 # What safetensors has no name for: the dtype it is stored as, and the axes that adds.
 _STAND_INS: dict[str, tuple[str, tuple[int, ...]]] = {
     "complex128": ("float64", (2,)),
@@ -81,7 +87,7 @@ def damaged(reason: str) -> CheckpointError:
     return CheckpointError(f"it is damaged: {reason}. Use another copy of it, or an older checkpoint.")
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
         raise ValueError("a name appears twice")
@@ -90,7 +96,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def parse_json(text: bytes, what: str) -> Any:
     try:
-        return json.loads(text.decode(), object_pairs_hook=_without_repeats)
+        return json.loads(text.decode(), object_pairs_hook=without_repeats)
     except (ValueError, RecursionError) as error:
         raise damaged(f"its {what} is not valid JSON ({error})") from error
 

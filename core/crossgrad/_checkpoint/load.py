@@ -12,9 +12,10 @@ from .._training.layer import WrappedLayer, adapt, function_state_of
 from .._training.layer_set import LayerSet
 from .._training.optimizers import Optimizer
 from .._training.weight_records import WeightRecord
+from .casting import holds_every_value, read_as
 from .container import looks_like_safetensors
-from .manifest import custom_name
-from .match import bulleted, match, require_fit
+from .manifest import CUSTOM, custom_name
+from .match import Pair, bulleted, match, misfit, names
 from .reader import FileSource, Source
 from .resume import Resume
 from .save import Contents, contents_of
@@ -42,7 +43,8 @@ def load(layers: LayerSet, source: Source, optimizer: Optimizer | None, strict: 
         if optimizer is not None:
             resume = Resume(layers, optimizer, source, _loaded_weights(layers, custom, contents, pairs))
             problems += resume.problems
-        require_fit(problems, strict)
+        if problems and strict:
+            raise misfit(problems, some_fit=bool(pairs or claimed))
 
         _write(contents, pairs, source, before, undo)
         if resume is not None:
@@ -51,16 +53,27 @@ def load(layers: LayerSet, source: Source, optimizer: Optimizer | None, strict: 
         if problems:  # inside the block, since a filter may turn it into an error
             message = f"Loaded only part of {what}. Left out:{bulleted(problems)}"
             warnings.warn(message, CrossgradWarning, stacklevel=4)
+        if rounded := _rounded(source, pairs):
+            message = f"Rounded weights of {what} to the model's narrower dtype: {names(rounded)}"
+            warnings.warn(message, CrossgradWarning, stacklevel=4)
     layers.clear_grads()
 
 
+def _rounded(source: Source, pairs: dict[str, Pair]) -> list[str]:
+    return [
+        name
+        for name, pair in pairs.items()
+        if not holds_every_value(pair.type.dtype, source.types[pair.stored].dtype)
+    ]
+
+
 def _prepare(
-    contents: Contents, pairs: dict[str, str], source: Source, fatal: list[str], undo: Undo
+    contents: Contents, pairs: dict[str, Pair], source: Source, fatal: list[str], undo: Undo
 ) -> dict[WrappedLayer, Readers]:
     """Verify the source, and meanwhile keep the values that it will replace."""
     if fatal:
         source.verify()  # damage is the better explanation, if there is any
-        require_fit(fatal, True)
+        raise misfit(fatal, some_fit=bool(pairs or source.under(CUSTOM)))
 
     def keep() -> dict[WrappedLayer, Readers]:
         before: dict[WrappedLayer, dict[str, Any]] = {}
@@ -74,26 +87,30 @@ def _prepare(
 
 
 def _write(
-    contents: Contents, pairs: dict[str, str], source: Source, before: dict[WrappedLayer, Readers], undo: Undo
+    contents: Contents,
+    pairs: dict[str, Pair],
+    source: Source,
+    before: dict[WrappedLayer, Readers],
+    undo: Undo,
 ) -> None:
     by_layer: dict[WrappedLayer, dict[str, Any]] = {layer: {} for layer in before}
-    for name, stored in pairs.items():
+    for name, pair in pairs.items():
         entry = contents.entries[name]
-        by_layer[entry.layer][entry.name] = functools.partial(source.read, stored)
+        by_layer[entry.layer][entry.name] = functools.partial(read_as, source, pair.stored, pair.type)
     for layer, readers in by_layer.items():
         undo.add(assign, layer, before[layer])
         assign(layer, readers)
 
 
 def _loaded_weights(
-    layers: LayerSet, custom: LayerSet, contents: Contents, pairs: dict[str, str]
+    layers: LayerSet, custom: LayerSet, contents: Contents, pairs: dict[str, Pair]
 ) -> dict[WeightRecord, str]:
     """Return the name under which the file keeps each loaded weight's optimizer state."""
     stored_names = {}
-    for name, stored in pairs.items():
+    for name, pair in pairs.items():
         entry = contents.entries[name]
         if entry.name in entry.layer.records:
-            stored_names[entry.record] = stored
+            stored_names[entry.record] = pair.stored
     # A weight that a custom layer holds goes by its first name in the whole model.
     held = {record for _, layer in custom for record in layer.records.values()}
     for name, entry in layers.index().params.items():

@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from .._kernel.errors import CheckpointError
+from .casting import are_floats, holds_every_value
+from .container import TensorType
 from .manifest import CUSTOM, RESERVED
 from .reader import Source, bytes_of
 from .save import Contents
 from .writer import tensor_type_of
 
 _SHOWN = 20
+_WRAPPER_PREFIXES = ("module.", "_orig_mod.", "_orig_mod.module.")  # of DataParallel and torch.compile
+
+
+class Pair(NamedTuple):
+    """The stored tensor for a variable, and the variable's own dtype and shape."""
+
+    stored: str
+    type: TensorType
 
 
 def listing(items: Collection[str], separator: str = ", ") -> str:
@@ -22,30 +33,29 @@ def names(found: Iterable[str]) -> str:
     return listing([repr(name) for name in found])
 
 
-def require_fit(problems: list[str], strict: bool) -> None:
-    if problems and strict:
-        raise CheckpointError(
-            f"it does not fit this model:{bulleted(problems)}\nIf it is the right file, pass strict=False "
-            "to load what matches."
-        )
+def misfit(problems: list[str], *, some_fit: bool) -> CheckpointError:
+    if some_fit:
+        advice = "If it is the right file, pass strict=False to load what matches."
+    else:
+        advice = "None of its tensors fits. If it is for one of the model's `layers`, load it into that."
+    return CheckpointError(f"it does not fit this model:{bulleted(problems)}\n{advice}")
 
 
 def bulleted(problems: list[str]) -> str:
     return "".join(f"\n- {problem}" for problem in problems)
 
 
-def _stored_names(source: Source, own: Collection[str]) -> dict[str, str]:
+def stored_names(source: Source, own: Collection[str]) -> dict[str, str]:
     """Return the name of the stored tensor for each name that a model may have for it."""
     stored = {name: name for name in source.types if not name.startswith(RESERVED)}
     if source.manifest is not None:
         aliases = source.manifest["aliases"]
         return {alias: first for alias, first in aliases.items() if first in stored} | stored
-    # torch's DataParallel adds "module.", on either side.
-    readings = [
-        stored,
-        {name.removeprefix("module."): name for name in stored},
-        {f"module.{name}": name for name in stored},
-    ]
+    # The saved model or this one may be inside a wrapper that adds to every name.
+    readings = [stored]
+    for prefix in _WRAPPER_PREFIXES:
+        readings.append({name.removeprefix(prefix): name for name in stored})
+        readings.append({prefix + name: name for name in stored})
     whole = [reading for reading in readings if len(reading) == len(stored)]
     return max(whole, key=lambda reading: sum(name in reading for name in own))
 
@@ -56,12 +66,31 @@ def _same(source: Source, first: str, second: str) -> bool:
     )
 
 
-def match(source: Source, contents: Contents, claimed: Collection[str]) -> tuple[dict[str, str], list[str]]:
-    """Return the stored name for each entry that can be loaded, and the problems.
+def _why_unfit(source: Source, stored: str, name: str, expected: TensorType) -> str | None:
+    """Return what keeps a stored tensor from loading into a variable, if anything does."""
+    found = source.types[stored]
+    if found == expected:
+        return None
+    difference = f"{name!r} is {expected} in the model and {found} in the file"
+    if found.shape != expected.shape or not found.storable:
+        return difference
+    if found.dtype.startswith("float8") and source.under(f"{stored}_scale"):
+        return f"{name!r} is quantized in the file, and is wrong without its scale. Dequantize it first"
+    if holds_every_value(expected.dtype, found.dtype):
+        return None
+    if not are_floats(expected.dtype, found.dtype):
+        return difference
+    if source.may_be_rounded and not expected.dtype.startswith("float8"):
+        return None
+    return f"{difference}, which would be rounded. Load it into a wider model, and cast that"
+
+
+def match(source: Source, contents: Contents, claimed: Collection[str]) -> tuple[dict[str, Pair], list[str]]:
+    """Return the pair for each entry that can be loaded, in the source's order, and the problems.
 
     `claimed` names the tensors that go to users' `deserialize` functions.
     """
-    available = _stored_names(source, [*contents.entries, *contents.aliases])
+    available = stored_names(source, [*contents.entries, *contents.aliases])
     all_names = {name: [name] for name in contents.entries}
     for alias, first in contents.aliases.items():
         all_names.get(first, []).append(alias)
@@ -71,13 +100,16 @@ def match(source: Source, contents: Contents, claimed: Collection[str]) -> tuple
         found = list(dict.fromkeys(available[each] for each in all_names[name] if each in available))
         used.update(found)
         if not found:
-            missing.append(name)
-        elif (expected := tensor_type_of(entry.array)) != source.types[found[0]]:
-            unfit.append(f"{name!r} is {expected} in the model and {source.types[found[0]]} in the file")
+            if name not in source.optional:
+                missing.append(name)
+            continue
+        expected = tensor_type_of(entry.array)
+        if reason := _why_unfit(source, found[0], name, expected):
+            unfit.append(reason)
         elif not all(_same(source, found[0], other) for other in found[1:]):
             unfit.append(f"{names(found)} are one tied weight in the model, and differ in the file")
         else:
-            pairs[name] = found[0]
+            pairs[name] = Pair(found[0], expected)
 
     extra = [
         name
@@ -96,4 +128,5 @@ def match(source: Source, contents: Contents, claimed: Collection[str]) -> tuple
         problems.append(f"not in the model: {names(extra)}")
     if source.unlisted:
         problems.append(f"added to the file after it was saved, with no checksum: {names(source.unlisted)}")
-    return pairs, problems
+    positions = {name: position for position, name in enumerate(source.types)}
+    return dict(sorted(pairs.items(), key=lambda item: positions[item[1].stored])), problems

@@ -9,7 +9,7 @@ import os
 import stat
 import sys
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,11 +38,13 @@ class Source(abc.ABC):
     """Named tensors.
 
     Attributes:
-        types: The tensors that can be loaded.
+        types: The tensors that can be loaded, in the order in which they are quickest to read.
         size: How many bytes `verify` may have to read.
         manifest: None unless crossgrad wrote them.
         unlisted: Tensors that another program added to a checkpoint. They are never loaded.
         removed: Tensors that another program took out of one.
+        optional: Variables that it may lack.
+        may_be_rounded: Whether its floats may load into narrower ones, as a folder's do in transformers.
     """
 
     def __init__(self, types: dict[str, TensorType], size: int = 0) -> None:
@@ -51,6 +53,8 @@ class Source(abc.ABC):
         self.manifest: Manifest | None = None
         self.unlisted: list[str] = []
         self.removed: list[str] = []
+        self.optional: Collection[str] = ()
+        self.may_be_rounded = False
 
     @abc.abstractmethod
     def read(self, name: str) -> NDArray:

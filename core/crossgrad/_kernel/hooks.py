@@ -58,6 +58,7 @@ class Hooks:
         self.serialize = always_answers(hookspecs.serialize)
         self.deserialize = always_answers(hookspecs.deserialize)
         self.read_native = may_decline(hookspecs.read_native)
+        self.arrange_stored = may_decline(hookspecs.arrange_stored)
         self.write_native = always_answers(hookspecs.write_native)
         self.copy = may_decline(hookspecs.copy)
 

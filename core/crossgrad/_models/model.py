@@ -410,7 +410,7 @@ class Model:
     def from_disk(
         self, path: str | os.PathLike[str], *, optimizer: Optimizer | None = None, strict: bool = True
     ) -> Self:
-        """Load a checkpoint, or a single wrapped model's native weights file, and return the model.
+        """Load a checkpoint, a framework's own weights file or a Hugging Face folder, and return the model.
 
         Nothing changes unless the file is whole and fits. `strict=False` loads what matches and
         lists the rest in one warning.

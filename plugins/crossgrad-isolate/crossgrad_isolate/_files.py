@@ -1,11 +1,13 @@
 """Checkpoints and native files of the model in the worker."""
 
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 
-from crossgrad.plugin import NDArray, hookimpl
+from crossgrad.plugin import Arrangement, Conversion, NDArray, Spec, hookimpl, numpy_dtype
 
 from ._handle import RemoteHandle
+from ._parent.worker import Ref
 
 
 @hookimpl
@@ -22,6 +24,26 @@ def deserialize(handle: RemoteHandle, arrays: Mapping[str, NDArray]) -> bool:
 @hookimpl
 def read_native(handle: RemoteHandle, path: Path) -> Mapping[str, NDArray] | None:
     return handle.native.ask("read_native", path=str(path.absolute()))
+
+
+@hookimpl
+def arrange_stored(handle: RemoteHandle, stored: Mapping[str, Spec]) -> Arrangement | None:
+    remote = handle.native
+    ref = Ref(remote.worker)
+    described = [[name, list(spec.shape), spec.dtype.name] for name, spec in stored.items()]
+    answer = remote.ask("arrange_stored", key=ref.key, stored=described)
+    if answer is None:
+        return None
+
+    def run(position: int, arrays: list[NDArray]) -> Mapping[str, NDArray]:
+        return remote.ask("run_conversion", key=ref.key, position=position, arrays=arrays)
+
+    renamed, described_conversions, ignored, optional = answer
+    conversions = []
+    for position, (sources, results) in enumerate(described_conversions):
+        specs = {name: Spec(tuple(shape), numpy_dtype(dtype)) for name, shape, dtype in results}
+        conversions.append(Conversion(sources, specs, functools.partial(run, position)))
+    return Arrangement(renamed, conversions, set(ignored), set(optional))
 
 
 @hookimpl

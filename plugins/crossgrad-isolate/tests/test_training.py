@@ -174,3 +174,10 @@ def test_groups_step_in_the_worker_as_they_do_here(twins):
         train(model, cg.Adam(0.01, weight_decay=0.5, groups=groups))
     assert_same(isolated, plain)
     assert [name for name, value in isolated.get_params().items() if (value != start[name]).any()] == others
+
+
+@pytest.mark.needs("torch", "transformers")
+def test_a_folder_of_transformers_is_renamed_and_converted_in_the_worker(remote, tmp_path):
+    saved = importlib.import_module("torch_guests").mixture_of_experts()
+    saved.save_pretrained(tmp_path, max_shard_size="1KB")
+    assert_same(remote("torch_guests:mixture_of_experts").from_disk(tmp_path), cg.wrap(saved))

@@ -121,7 +121,7 @@ def _export(tensor: tf.Tensor) -> Portable:
 
 def _borrow(array: NDArray) -> tf.Tensor:
     dtype = to_tf_dtype(array.dtype)
-    if not array.size:
+    if not array.size or (array.itemsize == 1 and dtype.name.startswith("float8")):  # bitcast has no float8
         return cpu_tensor(array, dtype)
     if array.dtype.isbuiltin == _ADDED_TO_NUMPY:
         # NumPy does not export such dtypes, so the bits cross as integers.

@@ -1,8 +1,13 @@
-"""Keras's `.weights.h5` files."""
+"""Keras's `.weights.h5` files, and the one inside a `.keras` archive."""
 
+import contextlib
+import shutil
+import tempfile
+import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import h5py
 import keras
@@ -15,6 +20,45 @@ from ._compat.saving import file_layout, write_weights
 from ._handle.handle import TensorFlowHandle
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
+_ZIP = b"PK\x03\x04"
+_ARCHIVED_WEIGHTS = "model.weights.h5"
+# A small archive must not fill the disk. Keras does not compress, and trained weights hardly shrink.
+_MAX_UNPACKED_BYTES, _MAX_COMPRESSION = 2**30, 100
+
+
+def _unpack_weights(path: Path, unpacked: IO[bytes]) -> bool:
+    """Copy the weights out of an archive, or return False if it is not Keras's. Its config is never read."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if "model.weights.npz" in archive.namelist():
+                raise CheckpointError(
+                    "its weights are in Keras's npz format. Save it with weights_format='h5'."
+                )
+            if _ARCHIVED_WEIGHTS not in archive.namelist():
+                return False
+            size = archive.getinfo(_ARCHIVED_WEIGHTS).file_size
+            if size > max(_MAX_UNPACKED_BYTES, _MAX_COMPRESSION * path.stat().st_size):
+                raise CheckpointError(
+                    f"its weights would unpack to {size:,} bytes. If so, unzip it and load the folder."
+                )
+            # HDF5 seeks back and forth, and a member of an archive is read from its start at each seek.
+            with archive.open(_ARCHIVED_WEIGHTS) as member:
+                shutil.copyfileobj(member, unpacked)
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise CheckpointError(f"it is a damaged archive: {error}") from error
+    return True
+
+
+@contextlib.contextmanager
+def _weights_file(path: Path) -> Iterator[Path | IO[bytes] | None]:
+    """Yield the HDF5 file that the path is or holds, or None if it is something else."""
+    with path.open("rb") as file:
+        start = file.read(len(_HDF5))
+    if start.startswith(_ZIP):
+        with tempfile.TemporaryFile() as unpacked:
+            yield unpacked if _unpack_weights(path, unpacked) else None
+    else:
+        yield path if start == _HDF5 else None
 
 
 def _datasets(group: h5py.Group, prefix: str, seen: set[Any]) -> Iterator[tuple[str, h5py.Dataset]]:
@@ -47,14 +91,18 @@ def _all_variables(handle: TensorFlowHandle) -> dict[str, Any]:
 
 @hookimpl
 def read_native(handle: TensorFlowHandle, path: Path) -> Mapping[str, Any] | None:
-    with path.open("rb") as file:
-        if file.read(len(_HDF5)) != _HDF5 or not isinstance(handle.native, keras.Layer):
-            return None
+    if not isinstance(handle.native, keras.Layer):
+        return None
+    with _weights_file(path) as weights_file:
+        return None if weights_file is None else _read_weights(handle, weights_file)
+
+
+def _read_weights(handle: TensorFlowHandle, weights_file: Path | IO[bytes]) -> dict[str, NDArray]:
     names = {id(variable): name for name, variable in _all_variables(handle).items()}
     layout = file_layout(handle.native)
     arrays = {}
     try:
-        with h5py.File(path, "r") as file:
+        with h5py.File(weights_file, "r") as file:
             if "layer_names" in file.attrs or "model_weights" in file:
                 raise CheckpointError(
                     "it is a Keras 2 file. Load it with model.native.load_weights(path), which reads those."

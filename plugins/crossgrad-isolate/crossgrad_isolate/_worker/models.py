@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import crossgrad as cg
-from crossgrad.plugin import Driver, Rule, Step, Wanted, Widths, suggest
+from crossgrad.plugin import Driver, Rule, Step, Wanted, Widths, numpy_dtype, suggest
 
 from .errors import describe
 
@@ -20,6 +20,7 @@ _SCALER_SETTINGS = ("scale", "growth_factor", "backoff_factor", "growth_interval
 _CORE_HAS_LOSSES_AND_CONSTRAINTS = hasattr(Driver, "constrain")
 _CORE_COUNTS_LOSSES_ONCE = "repeated" in inspect.signature(Driver.forward).parameters
 _CORE_TRACES = hasattr(Driver, "trace")
+_CORE_ARRANGES = hasattr(Driver, "arrange_stored")
 
 
 def _find(factory: str) -> Callable[..., Any]:
@@ -152,6 +153,26 @@ class Models:
     def read_native(self, model: int, path: str) -> dict[str, Any] | None:
         arrays = self.objects[model].read_native(Path(path))
         return None if arrays is None else dict(arrays)
+
+    def arrange_stored(self, model: int, key: int, stored: list[Any]) -> list[Any] | None:
+        """Return the driver's arrangement as plain values. Its conversions stay here, under the key."""
+        if not _CORE_ARRANGES:
+            return None
+        from crossgrad.plugin import Spec  # an older core lacks it
+
+        specs = {name: Spec(tuple(shape), numpy_dtype(dtype)) for name, shape, dtype in stored}
+        arrangement = self.objects[model].arrange_stored(specs)
+        if arrangement is None:
+            return None
+        self.objects[key] = arrangement.conversions
+        conversions = []
+        for sources, results, _ in arrangement.conversions:
+            described = [[name, list(spec.shape), spec.dtype.name] for name, spec in results.items()]
+            conversions.append([list(sources), described])
+        return [dict(arrangement.renamed), conversions, list(arrangement.ignored), list(arrangement.optional)]
+
+    def run_conversion(self, model: int, key: int, position: int, arrays: list[Any]) -> dict[str, Any]:
+        return dict(self.objects[key][position].run(arrays))
 
     def write_native(self, model: int, path: str) -> None:
         self.objects[model].write_native(Path(path))

@@ -83,3 +83,11 @@ def reports_wanted():
 
 def normalized():
     return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.BatchNorm1d(6))
+
+
+def mixture_of_experts():
+    from transformers import MixtralConfig, MixtralModel
+
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    sizes = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 4, "num_hidden_layers": 1}
+    return MixtralModel(MixtralConfig(**heads, **sizes))

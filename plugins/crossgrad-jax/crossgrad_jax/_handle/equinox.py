@@ -214,7 +214,7 @@ class EquinoxHandle(JaxHandle):
                 return None
             file.seek(0)
             try:
-                loaded = eqx.tree_deserialise_leaves(file, self._saved())
+                loaded = jax.tree.map(lambda leaf: _read_leaf(file, leaf), self._saved())
             except Exception as error:
                 raise CheckpointError(f"it is a damaged Equinox file, or another model's: {error}") from error
             if file.read(1):
@@ -222,6 +222,16 @@ class EquinoxHandle(JaxHandle):
         module, state = loaded if self._state_names else (loaded, None)
         twin = EquinoxHandle(module, state, self.compile)
         return twin.weights | twin.state
+
+
+def _read_leaf(file: Any, like: Any) -> Any:
+    """Read a leaf as `tree_deserialise_leaves` does, but leave its dtype for the core to judge."""
+    leaf = eqx.default_deserialise_filter_spec(file, like)
+    if (
+        eqx.is_array(like) and leaf.shape != like.shape
+    ):  # the file has no names, so the rest cannot be trusted
+        raise ValueError(f"it has an array of shape {leaf.shape} in place of one of shape {like.shape}")
+    return leaf
 
 
 def _with_true_sizes(node: Any) -> Any:

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from crossgrad import CheckpointError, CrossgradWarning
-from crossgrad.plugin import hookimpl, type_name
+from crossgrad.plugin import hookimpl
 
-from ._handle import TorchHandle
+from .._handle import TorchHandle
+from .state_dicts import find_state_dict
 
 _ZIP = b"PK\x03\x04"
 _PICKLE = b"\x80"
@@ -40,22 +41,7 @@ def read_native(handle: TorchHandle, path: Path) -> Mapping[str, Any] | None:
         ) from error
     except Exception as error:
         raise CheckpointError(f"it is a damaged torch file: {error}") from error
-    if not isinstance(loaded, Mapping):
-        raise CheckpointError(f"it holds a {type_name(loaded)}, not a state_dict")
-    if others := [key for key, value in loaded.items() if not isinstance(value, torch.Tensor)]:
-        raise CheckpointError(
-            f"it is no plain state_dict: {others[:5]} are not tensors. Save the weights alone: "
-            "torch.save(module.state_dict(), path)"
-        )
-    variables = handle.variables()
-    own = {*variables.params, *variables.state}
-    if own.isdisjoint(loaded):
-        # DistributedDataParallel puts "module." before each name, in the file or in this model.
-        if all(key.startswith("module.") for key in loaded):
-            return {key.removeprefix("module."): value for key, value in loaded.items()}
-        if all(name.startswith("module.") for name in own):
-            return {f"module.{key}": value for key, value in loaded.items()}
-    return loaded
+    return find_state_dict(loaded, handle.variables().params)
 
 
 @hookimpl

@@ -1,0 +1,1 @@
+"""torch's own weights files, and those that transformers writes."""

@@ -57,3 +57,109 @@ def test_targets_that_do_not_fit_are_refused(loss, targets, message):
 def test_a_single_class_is_refused():
     with pytest.raises(cg.ShapeError, match="one class"):
         cg.cross_entropy(np.ones((3, 1)), np.ones((3, 1)))
+
+
+FRAMEWORKS = [needing(name) for name in ("numpy", "torch", "tensorflow", "mxnet", "jax")]
+
+
+def in_torch(logits, labels, **options):
+    import torch
+
+    rows = torch.tensor(logits.reshape(-1, logits.shape[-1]), requires_grad=True)
+    loss = torch.nn.functional.cross_entropy(rows, torch.tensor(labels).flatten(), **options)
+    loss.backward()
+    return loss.item(), rows.grad.numpy().reshape(logits.shape)
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize(
+    ("labels", "ignored"),
+    [([[1, -100, 3], [-100, 0, 0]], -100), ([[1, 0, 3], [2, 0, 0]], 0), (LABELS, 7), (np.full((2, 3), 2), 2)],
+)
+def test_ignore_index_is_torchs(framework, labels, ignored):
+    logits, labels = LOGITS.astype("f"), np.array(labels)
+    given = cg.convert((logits, labels.astype("i4")), framework)
+    value, gradient = cg.cross_entropy(*given, ignore_index=ignored)
+    expected_value, expected_gradient = in_torch(logits, labels, ignore_index=ignored)
+    assert value == pytest.approx(expected_value, rel=1e-6, nan_ok=True)
+    np.testing.assert_allclose(cg.convert(gradient, "numpy"), expected_gradient, atol=1e-7, equal_nan=False)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_masked_classes_and_ignored_rows_may_hold_anything(framework):
+    logits = np.array([[1e4, -1e4, -np.inf], [np.nan, 0, 0], [-np.inf] * 3], "f")
+    for rows, labels in ((logits, [1, -1, -1]), (logits[:1], [1]), (logits[:1], [[0, 1, 0]])):
+        value, gradient = cg.cross_entropy(cg.convert(rows, framework), labels, ignore_index=-1)
+        assert value == 2e4
+        assert cg.convert(gradient, "numpy").tolist() == [[1, -1, 0], [0, 0, 0], [0, 0, 0]][: len(rows)]
+
+
+@pytest.mark.parametrize(
+    ("labels", "ignored", "message"),
+    [
+        (LABELS - 100, None, "pass ignore_index=-"),
+        ([[0, -1, 1]] * 2, -100, "found -1$"),
+        (np.full((2, 3), 156, "u1"), -100, "found 156"),
+        (SOFT, 0, "needs class numbers"),
+        (LABELS, "-100", "whole number"),
+        (LABELS, True, "whole number"),
+    ],
+)
+def test_a_wrong_ignore_index_is_refused(labels, ignored, message):
+    with pytest.raises(cg.CrossgradError, match=message):
+        cg.cross_entropy(LOGITS, labels, ignore_index=ignored)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_every_framework_gives_the_same_losses_for_any_rank(framework, dtype):
+    def expected(z, y):
+        return (z - y) ** 2, 2 * (z - y) / z.size
+
+    for index in (..., 0, (0, 0), (0, 0, 0)):
+        z, y = np.asarray(300 * LOGITS[index], dtype), np.asarray(SOFT[index])  # squares overflow float16
+        given = cg.convert(z, framework)
+        value, gradient = cg.mean_squared_error(given, y)
+        squares, expected_gradient = expected(z.astype("d"), y)
+        assert (type(gradient), gradient.dtype, gradient.shape) == (type(given), given.dtype, given.shape)
+        assert value == pytest.approx(squares.mean(), rel=1e-5)
+        np.testing.assert_allclose(cg.convert(gradient, "numpy"), expected_gradient, rtol=1e-3)
+    z = LOGITS[0, 0].astype(dtype)
+    for targets, weights in ((2, np.eye(4)[2]), (SOFT[0, 0], SOFT[0, 0])):
+        value, gradient = cg.cross_entropy(cg.convert(z, framework), targets)
+        logs = log_softmax(z.astype("d"))
+        assert value == pytest.approx(-(logs * weights).sum(), rel=1e-5)
+        np.testing.assert_allclose(cg.convert(gradient, "numpy"), np.exp(logs) - weights, atol=1e-3)
+
+
+@pytest.mark.needs("torch")
+def test_only_labels_and_partial_sums_leave_the_device_and_no_graph_is_kept(monkeypatch):
+    import torch
+
+    from crossgrad._kernel.discovery import get_framework
+    from crossgrad._kernel.loading import hooks_of
+    from crossgrad_torch._arrays import TorchDeviceArray
+
+    fetched = []
+
+    class Watched(TorchDeviceArray):
+        def to_numpy(self):
+            fetched.append(self.array.numel())
+            return super().to_numpy()
+
+    def as_on_a_device(tensors):
+        return [Watched(tensor.detach()) for tensor in tensors]
+
+    monkeypatch.setattr(hooks_of(get_framework("torch")), "convert_outputs", as_on_a_device)
+    logits = torch.tensor(LOGITS, requires_grad=True)
+    for loss, targets in (
+        (cg.cross_entropy, LABELS),
+        (cg.cross_entropy, SOFT),
+        (cg.mean_squared_error, SOFT),
+    ):
+        value, gradient = loss(logits, torch.tensor(targets))
+        assert value == pytest.approx(loss(LOGITS, targets)[0])
+        assert not gradient.requires_grad
+    assert max(fetched) == LABELS.size

@@ -1,92 +1,151 @@
-"""Losses that return their own gradient. They compute on NumPy, for arrays of any framework."""
+"""Losses that return their own gradient. They compute in the framework and on the device of their input."""
 
-from typing import Any
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._kernel.arrays import NDArray, device_of, is_float, on_cpu
+from .._kernel.arithmetic import computing_beside
+from .._kernel.arrays import DType, NDArray, Portable, device_of, is_float, on_cpu
 from .._kernel.convert import admit, export, framework_of, to_numpy
+from .._kernel.discovery import get_framework
 from .._kernel.errors import ArgumentError, ArgumentTypeError, ShapeError, type_name
+from .._kernel.loading import hooks_of
 from .._kernel.tree import is_array
+from . import loss_formulas as formulas
+from .interrupts import delays_interrupts
 from .settings import checked_array
+
+if TYPE_CHECKING:
+    from ..ops import Primitives
 
 
 class _Prediction:
-    """A model's output, in at least float32, and the way back to its kind of array."""
+    """A model's output, and where its loss is computed.
+
+    Attributes:
+        shape: Its shape.
+        dtype: What to compute in: its own dtype, and at least float32.
+    """
 
     def __init__(self, array: Any, name: str) -> None:
+        from ..ops._select import primitives_of  # `import crossgrad` leaves the operations unloaded
+
         if not is_array(array):
             raise ArgumentTypeError(f"{name} must be one array, not a {type_name(array)}")
         (self._exported,) = export([array])
-        self._framework = framework_of(array)
-        values = on_cpu(self._exported)
-        if not is_float(values.dtype):
-            raise ArgumentTypeError(f"{name} must be floating point, not {values.dtype}")
-        if values.size == 0:
-            raise ShapeError(f"{name} has shape {values.shape}, and an empty batch has no mean loss")
-        self.values = values if values.dtype.itemsize >= 4 else values.astype(np.float32)
+        self.shape, own_dtype = self._exported.shape, self._exported.dtype
+        if not is_float(own_dtype):
+            raise ArgumentTypeError(f"{name} must be floating point, not {own_dtype}")
+        if 0 in self.shape:
+            raise ShapeError(f"{name} has shape {self.shape}, and an empty batch has no mean loss")
+        self.dtype = own_dtype if own_dtype.itemsize >= 4 else np.dtype("float32")
+        self._owner = self._framework = framework_of(array)
+        self._device = device_of(self._exported)
+        if "array_ops" not in hooks_of(self._owner).implemented:
+            self._framework, self._device = get_framework("numpy"), "cpu"
+        self._primitives = primitives_of(self._framework)
 
-    def gradient(self, grad: NDArray) -> Any:
+    def loss(
+        self, formula: formulas.Formula, targets: Portable, targets_dtype: DType, count: int
+    ) -> tuple[float, Any]:
+        """Return the formula's sum and its gradient, both divided by `count`."""
+        divisor = np.full((1, 1), max(count, 1), self.dtype)
+        dtypes = [self.dtype, targets_dtype, self.dtype]
+        operands = admit(
+            [self._exported, targets, divisor], self._framework, self._device, private=False, dtypes=dtypes
+        )
+        run = _runner(self._primitives, formula, self.shape, self.dtype, self._device)
+        with computing_beside(operands[0]):
+            partial_sums, grad = run([self._primitives.stop_gradient(operand) for operand in operands])
+        # Not every device has float64, in which a long sum keeps its digits.
+        total = float(to_numpy(partial_sums).sum(dtype=np.float64))
+        return total / count if count else math.nan, self._as_given(grad)
+
+    def _as_given(self, grad: Any) -> Any:
         device, dtype = device_of(self._exported), self._exported.dtype
-        return admit([np.asarray(grad)], self._framework, device, private=False, dtypes=[dtype])[0]
+        if self._framework is self._owner and dtype == self.dtype and self.shape:
+            return grad
+        return admit(export([grad]), self._owner, device, private=False, dtypes=[dtype])[0]
 
 
-def _targets(value: Any) -> NDArray:
-    return to_numpy(checked_array("the targets", value))
+@functools.lru_cache(64)
+def _runner(
+    primitives: Primitives, formula: formulas.Formula, shape: tuple[int, ...], dtype: DType, device: str
+) -> Callable[[list[Any]], list[Any]]:
+    """Return a formula as one compiled function, where the framework compiles, for one kind of input."""
+    return primitives.compile(lambda operands: formula(primitives, *operands))
 
 
-def cross_entropy(logits: Any, labels: Any) -> tuple[float, Any]:
+def _real_targets(name: str, value: Any) -> Portable:
+    (targets,) = export([checked_array(name, value)])
+    if targets.dtype.kind == "c":
+        raise ArgumentTypeError(f"{name} must be real, not {targets.dtype}")
+    return targets
+
+
+@delays_interrupts
+def cross_entropy(logits: Any, labels: Any, ignore_index: int | None = None) -> tuple[float, Any]:
     """Return the mean softmax cross-entropy, and its gradient in the kind of array that `logits` is.
 
     Args:
         logits: Scores, with classes on the last axis.
         labels: Class numbers, shaped like `logits` without that axis, or probabilities shaped like it.
+        ignore_index: A label that marks padding. Its positions get no gradient and do not count for the mean.
+            If all have it, the loss is NaN and the gradient is zero, as in torch.
 
     Examples:
-        >>> loss, d_logits = cg.cross_entropy(np.zeros((1, 2)), [1])
+        >>> loss, d_logits = cg.cross_entropy(np.zeros((2, 2)), [1, -100], ignore_index=-100)
         >>> round(loss, 3), d_logits.tolist()
-        (0.693, [[0.5, -0.5]])
+        (0.693, [[0.5, -0.5], [0.0, 0.0]])
     """
-    prediction = _Prediction(logits, "logits")
-    scores, targets = prediction.values, _targets(labels)
-    if scores.ndim == 0 or targets.shape not in (scores.shape, scores.shape[:-1]):
+    if isinstance(ignore_index, bool) or not isinstance(ignore_index, numbers.Integral | None):
+        raise ArgumentTypeError(f"ignore_index must be a whole number or None, not {ignore_index!r}")
+    prediction, targets = _Prediction(logits, "logits"), _real_targets("labels", labels)
+    shape = prediction.shape
+    if not shape or targets.shape not in (shape, shape[:-1]):
         raise ShapeError(
-            f"logits of shape {scores.shape} need class numbers of shape {scores.shape[:-1]} or "
-            f"probabilities of shape {scores.shape}, not labels of shape {targets.shape}"
+            f"logits of shape {shape} need class numbers of shape {shape[:-1]} or "
+            f"probabilities of shape {shape}, not labels of shape {targets.shape}"
         )
-    classes = scores.shape[-1]
-    if classes == 1:
+    if shape[-1] == 1:
         raise ShapeError(
-            f"logits of shape {scores.shape} have one class, whose loss is always 0. For yes or no, use two."
+            f"logits of shape {shape} have one class, whose loss is always 0. For yes or no, use two."
         )
-    rows = scores.reshape(-1, classes)
-    shifted = rows - rows.max(axis=1, keepdims=True)
-    grad = np.exp(shifted)
-    totals = grad.sum(axis=1, keepdims=True)
-    grad /= totals
-    log_probabilities = shifted - np.log(totals)
-    if targets.shape == scores.shape:
-        weights = targets.reshape(rows.shape).astype(rows.dtype)
-        # A masked class has a logit of -inf and a weight of 0, whose product must be 0.
-        loss = -(np.where(weights == 0, 0, log_probabilities) * weights).sum(dtype=np.float64)
-        grad = grad * weights.sum(axis=1, keepdims=True) - weights
-    else:
-        picked = np.arange(len(rows)), _class_numbers(targets.reshape(-1), classes)
-        loss = -log_probabilities[picked].sum(dtype=np.float64)
-        grad[picked] -= 1
-    return float(loss) / len(rows), prediction.gradient((grad / len(rows)).reshape(scores.shape))
+    if targets.shape == shape:
+        if ignore_index is not None and ignore_index >= 0:
+            raise ArgumentError(
+                f"ignore_index={ignore_index} needs class numbers, and the labels are probabilities"
+            )
+        return prediction.loss(formulas.of_probabilities, targets, prediction.dtype, math.prod(shape[:-1]))
+    classes = _class_numbers(on_cpu(targets).reshape(-1, 1), shape[-1], ignore_index)
+    count = np.count_nonzero(classes != formulas.IGNORED)
+    formula = formulas.of_classes if count == len(classes) else formulas.of_padded_classes
+    return prediction.loss(formula, classes, classes.dtype, int(count))
 
 
-def _class_numbers(labels: NDArray, classes: int) -> NDArray:
-    valid = (labels >= 0) & (labels < classes) & (labels == np.floor(labels))
+def _class_numbers(labels: NDArray, classes: int, ignore_index: int | None) -> NDArray:
+    """Return checked labels, with the formulas' own mark in place of `ignore_index`."""
+    # Narrow dtypes would round or refuse the numbers that they are compared with.
+    exact = labels.astype(np.float64)
+    ignored = exact == (math.nan if ignore_index is None else ignore_index)
+    valid = ignored | ((exact >= 0) & (exact < classes) & (exact == np.floor(exact)))
     if not valid.all():
+        found = labels[~valid][0]
+        advice = f". If it marks padding, pass ignore_index={found}" if labels.dtype.kind == "i" else ""
         raise ArgumentError(
             f"the logits have {classes} classes, so labels are whole numbers from 0 to {classes - 1}; "
-            f"found {labels[~valid][0]}"
+            f"found {found}{advice if ignore_index is None else ''}"
         )
-    return labels.astype(np.intp)
+    return np.where(ignored, formulas.IGNORED, exact).astype(np.int32)
 
 
+@delays_interrupts
 def mean_squared_error(Yh: Any, Y: Any) -> tuple[float, Any]:
     """Return the mean over all elements of `(Yh - Y) ** 2`, and its gradient in `Yh`'s kind of array.
 
@@ -95,15 +154,10 @@ def mean_squared_error(Yh: Any, Y: Any) -> tuple[float, Any]:
         >>> loss, d_Yh.tolist()
         (4.5, [0.0, 3.0])
     """
-    prediction = _Prediction(Yh, "Yh")
-    targets = _targets(Y)
-    if targets.shape != prediction.values.shape:
+    prediction, targets = _Prediction(Yh, "Yh"), _real_targets("Y", Y)
+    if targets.shape != prediction.shape:
         raise ShapeError(
-            f"Yh has shape {prediction.values.shape} and Y has shape {targets.shape}. "
+            f"Yh has shape {prediction.shape} and Y has shape {targets.shape}. "
             "Reshape Y to match; broadcasting would give another loss."
         )
-    if targets.dtype.kind == "c":
-        raise ArgumentTypeError(f"Y must be real, not {targets.dtype}")
-    difference = prediction.values - targets.astype(prediction.values.dtype, copy=False)
-    loss = float(np.mean(np.square(difference), dtype=np.float64))
-    return loss, prediction.gradient(difference * (2 / difference.size))
+    return prediction.loss(formulas.of_values, targets, prediction.dtype, math.prod(prediction.shape))

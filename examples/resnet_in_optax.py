@@ -1,10 +1,11 @@
-"""Trains the last block of a torch ResNet-50, and a JAX head, on digits in a jitted optax loop."""
+"""Trains the last block of a torch ResNet-50, and a Flax head, on digits in a jitted optax loop."""
 
 import argparse
 
 import jax
 import jax.numpy as jnp
 import optax
+from flax import nnx
 from sklearn.datasets import load_digits
 from tqdm import tqdm
 from transformers import AutoModel
@@ -25,9 +26,24 @@ def as_images(digits):
     return jax.image.resize(digits[:, None] / 8 - 1, (len(digits), 3, 32, 32), "linear")
 
 
-def classify(head, output):
-    features = output.pooler_output[..., 0, 0]
-    return features @ head["weight"] + head["bias"]
+class Classifier(nnx.Module):
+    def __init__(self, backbone):
+        self.backbone = cg.embed(backbone, "jax").to_nnx()  # only what torch would train is an nnx.Param
+        width = backbone.config.hidden_sizes[-1]
+        self.head = nnx.Linear(width, 10, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+
+    def __call__(self, images):
+        return self.head(self.backbone(images).pooler_output[..., 0, 0])
+
+
+@nnx.jit
+def step(model, optimizer, images, labels):
+    def loss(model):
+        return optax.softmax_cross_entropy_with_integer_labels(model(images), labels).mean()
+
+    value, grads = nnx.value_and_grad(loss)(model)
+    optimizer.update(model, grads)
+    return value
 
 
 def main():
@@ -37,35 +53,15 @@ def main():
     args = parser.parse_args()
     digits = load_digits()
     images, labels = as_images(digits.images.astype("f")), jnp.asarray(digits.target)
-    backbone = partly_frozen(AutoModel.from_pretrained(args.model))
-    f = cg.embed(backbone, "jax")
+    model = Classifier(partly_frozen(AutoModel.from_pretrained(args.model)))
+    optimizer = nnx.Optimizer(model, optax.adam(optax.cosine_decay_schedule(3e-3, args.steps)), wrt=nnx.Param)
 
-    # optax gets only what is trained, so it keeps no moments for the rest.
-    frozen = f.params
-    trained = {name: frozen.pop(name) for name, weight in backbone.named_parameters() if weight.requires_grad}
-    params = trained, {"weight": jnp.zeros((backbone.config.hidden_sizes[-1], 10)), "bias": jnp.zeros(10)}
-    optimizer = optax.adam(optax.cosine_decay_schedule(3e-3, args.steps))
-
-    def loss(params, frozen, state, key, images, labels):
-        output, state = f.train(frozen | params[0], state, key, images)
-        return optax.softmax_cross_entropy_with_integer_labels(
-            classify(params[1], output), labels
-        ).mean(), state
-
-    @jax.jit
-    def step(params, moments, *rest):
-        grads, state = jax.grad(loss, has_aux=True)(params, *rest)
-        updates, moments = optimizer.update(grads, moments)
-        return optax.apply_updates(params, updates), moments, state
-
-    moments, state = optimizer.init(params), f.state
     for key in tqdm(jax.random.split(jax.random.key(0), args.steps), "training"):
         rows = jax.random.randint(key, (32,), 200, len(labels))
-        params, moments, state = step(params, moments, frozen, state, key, images[rows], labels[rows])
-        jax.block_until_ready(params)
+        step(model, optimizer, images[rows], labels[rows]).block_until_ready()
 
-    f.params, f.state = params[0], state  # writes them back into the torch model
-    predicted = classify(params[1], f(f.params, images[:200])).argmax(axis=1)
+    model.eval()
+    predicted = model(images[:200]).argmax(axis=1)
     print(f"test accuracy: {(predicted == labels[:200]).mean():.2f}")
 
 

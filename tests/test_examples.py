@@ -45,7 +45,7 @@ def test_minilm_learns_with_a_jax_head_and_opens_in_transformers(run):
     assert figures["plain transformers differs by"] < 1e-5
 
 
-@pytest.mark.needs("transformers", "torch", "jax", "optax", "sklearn", "tqdm")
+@pytest.mark.needs("transformers", "torch", "jax", "flax", "optax", "sklearn", "tqdm")
 def test_resnet_learns_under_optax(run):
     assert run("resnet_in_optax", 25)["test accuracy"] > 0.6
 
@@ -124,7 +124,7 @@ def test_minilm_in_a_chain_matches_torch():
     assert_gradients_match(encoder.get_grads(), twin)
 
 
-@pytest.mark.needs("transformers", "torch", "jax", "optax", "sklearn", "tqdm")
+@pytest.mark.needs("transformers", "torch", "jax", "flax", "optax", "sklearn", "tqdm")
 def test_resnet_under_jit_matches_torch():
     import jax
     import torch

@@ -142,6 +142,19 @@ def test_missing_variables_get_advice(nn):
 
 
 @needs_flax
+def test_a_sown_collection_must_be_left_out(nn):
+    class Sowing(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            self.sow("losses", "size", x.sum())
+            return 2 * x
+
+    with pytest.raises(cg.NotSupportedError, match=r"'losses'.*Leave that collection out"):
+        cg.wrap(Sowing(), params=Sowing().init(KEY, X)).begin_update(X)
+    assert_array_equal(cg.wrap(Sowing(), params={}).begin_update(X)[0], 2 * X)
+
+
+@needs_flax
 def test_wrapping_apply_warns_if_it_would_train_wrongly(nn):
     norm = nn.BatchNorm(True)
     variables = norm.init(KEY, X)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from flax import errors, linen
 
-from crossgrad import ArgumentError, ArgumentTypeError
+from crossgrad import ArgumentError, ArgumentTypeError, NotSupportedError
 from crossgrad.plugin import Compile, type_name
 
 from .._compat.linen import missing_stream
@@ -87,4 +87,15 @@ class LinenHandle(StatefulHandle):
                 given = list(params | state)
                 raise ArgumentError(f"the module needs more collections than {given}. {_ADVICE}") from error
             else:
+                _refuse_growth(state, changed)
                 return output, {**state, **changed}
+
+
+def _refuse_growth(state: Mapping[str, Any], changed: Mapping[str, Any]) -> None:
+    for name, collection in changed.items():
+        if len(jax.tree.leaves(collection)) > len(jax.tree.leaves(state[name])):
+            raise NotSupportedError(
+                f"the module adds to the collection {name!r} while it runs, as `sow` does, and state cannot "
+                "grow. Leave that collection out of `params` to drop what is sown, or wrap a function that "
+                "calls `apply` and returns it."
+            )

@@ -14,13 +14,14 @@ from crossgrad.plugin import NDArray, suggest
 from .._compat.jax import is_abstract, is_exporting
 from .call import GuestCall
 from .offsets import offset_between, offset_name, offset_spec, with_offset
+from .pure_function import PureFunction
 from .values import Arrays, as_jax, as_key, checked_variable, merged
 
 # It is not empty, because an eager `shard_map` in JAX 0.7 fails on an empty array.
 _NO_KEY = np.zeros(1, np.uint32)
 
 
-class Embedded:
+class Embedded(PureFunction):
     """A crossgrad model as a pure function of its weights, for `jax.grad`, `jax.jit` and `jax.vmap`.
 
     Calls never change the model. `f.params, f.state = params, state` writes trained values back.
@@ -69,6 +70,16 @@ class Embedded:
     @state.setter
     def state(self, values: Mapping[str, Any]) -> None:
         self._assign(values)
+
+    @property
+    def trainable(self) -> dict[str, bool]:
+        """Whether each of `params` is to be trained: it is not frozen in the model now."""
+        frozen = self._guest.frozen
+        return {name: name not in frozen for name in self._weights}
+
+    def _with_constraint(self) -> set[str]:
+        guest = self._guest
+        return set(guest.constrained) - guest.frozen if guest.constrained else set()
 
     def _assign(self, values: Mapping[str, Any]) -> None:
         """Write to the model. Each offset is added to its weight, which then gets its constraint."""
@@ -135,7 +146,7 @@ class Embedded:
         specs = [Spec(x.shape, x.dtype) for x in inputs]
         used = values | {name: with_offset(values[name], offset) for name, offset in offsets.items()}
         # A constraint follows an optimizer's step, and a weight has no offset until training has begun.
-        with_constraint = set(guest.constrained) - guest.frozen if guest.constrained else set()
+        with_constraint = self._with_constraint()
         constrained = sorted(with_constraint.intersection(offsets))
         call = GuestCall(
             guest,

@@ -7,10 +7,11 @@ import jax
 
 from crossgrad import ArgumentError, ShapeError, StateError
 from crossgrad.graph import Program, Runner
-from crossgrad.plugin import Spec, suggest
+from crossgrad.plugin import Spec, is_differentiable, suggest
 
 from .. import _table
 from .._compat.symbolic import inconclusive_error
+from .pure_function import PureFunction
 from .values import Arrays, as_jax, as_key, checked_variable, merged
 
 
@@ -22,7 +23,7 @@ def _made_donatable(arrays: Arrays) -> Arrays:
     return arrays
 
 
-class Translated:
+class Translated(PureFunction):
     """A model made of JAX's own operations, as a pure function of its weights.
 
     `f.params` and `f.state` hand out the arrays that it holds, so a step that donates them leaves no second
@@ -61,6 +62,14 @@ class Translated:
     @state.setter
     def state(self, values: Mapping[str, Any]) -> None:
         self._assign(values)
+
+    @property
+    def trainable(self) -> dict[str, bool]:
+        """Whether each of `params` is to be trained: it was not frozen in the source."""
+        frozen = self._program.frozen
+        return {
+            name: name not in frozen and is_differentiable(self._specs[name].dtype) for name in self._params
+        }
 
     def _assign(self, values: Mapping[str, Any]) -> None:
         given = self._checked(values)

@@ -61,11 +61,9 @@ def merged(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     return given
 
 
-def as_key(key: jax.Array) -> jax.Array:
+def as_key(key: jax.Array, call: str = "f.train(params, state, key, *args)") -> jax.Array:
     try:
         jax.random.key_data(key)
     except (TypeError, ValueError, AttributeError) as error:
-        raise ArgumentTypeError(
-            f"f.train(params, state, key, *args) needs a key from jax.random.key, not a {type_name(key)}"
-        ) from error
+        raise ArgumentTypeError(f"{call} needs a key from jax.random.key, not a {type_name(key)}") from error
     return key

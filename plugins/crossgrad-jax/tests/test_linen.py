@@ -52,6 +52,24 @@ def test_a_flag_in_a_field_follows_the_mode(nn, first):
 
 
 @needs_flax
+@pytest.mark.parametrize("first", [False, True])
+def test_a_flag_in_a_dataclass_of_settings_follows_the_mode(nn, first):
+    @dataclasses.dataclass(frozen=True)
+    class Settings:
+        deterministic: bool
+
+    class Net(nn.Module):
+        settings: Settings
+
+        @nn.compact
+        def __call__(self, x):
+            x = nn.BatchNorm(self.settings.deterministic, momentum=0.9)(x)
+            return nn.Dropout(0.5, deterministic=self.settings.deterministic)(x)
+
+    assert_follows_the_mode(cg.wrap(Net(Settings(first)), params=Net(Settings(True)).init(KEY, X)))
+
+
+@needs_flax
 @pytest.mark.parametrize("flag", [None, False])
 def test_the_layers_of_a_sequential_follow_the_mode(nn, flag):
     def sequential(flag):

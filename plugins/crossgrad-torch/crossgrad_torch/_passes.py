@@ -58,26 +58,13 @@ def forward(
     wanted: Wanted | None,
     precision: Precision,
 ) -> tuple[list[Any], Structure, Residuals | None]:
-    if precision is None and not _caller_has_modes():
-        return _forward_or_retry(handle, inputs, structure, train, wanted, precision)
-    with own_modes(handle, precision):
-        return _forward_or_retry(handle, inputs, structure, train, wanted, precision)
-
-
-def _forward_or_retry(
-    handle: TorchHandle,
-    inputs: list[torch.Tensor],
-    structure: Structure,
-    train: bool,
-    wanted: Wanted | None,
-    precision: Precision,
-) -> tuple[list[Any], Structure, Residuals | None]:
     """Run a pass, and run it again with a graph from every input if the model turns out to need one."""
+    run = _forward if precision is None and not _caller_has_modes() else _forward_in_own_modes
     restore = None
     if not handle.differentiates and (train, wanted) not in handle.passes_seen:
         restore = save_start(handle, inputs, train=train)
     try:
-        result = _forward(handle, inputs, structure, train, wanted, precision)
+        result = run(handle, inputs, structure, train, wanted, precision)
     except RuntimeError as error:
         if handle.differentiates or not _compat.lacks_graph(error):
             raise
@@ -86,10 +73,16 @@ def _forward_or_retry(
             restore()
         else:
             require_repeatable(inputs, train=train)
-        return _forward(handle, [x.detach() for x in inputs], structure, train, wanted, precision)
+        return run(handle, [x.detach() for x in inputs], structure, train, wanted, precision)
     if restore:
         handle.passes_seen.add((train, wanted))
     return result
+
+
+def _forward_in_own_modes(handle: TorchHandle, *arguments: Any) -> Any:
+    *_, precision = arguments
+    with own_modes(handle, precision):
+        return _forward(handle, *arguments)
 
 
 def _forward(

@@ -18,15 +18,26 @@ _FLAGS = {
 }
 
 
-def _fields_of(module: linen.Module) -> dict[str, Any]:
+def _fields_of(module: Any) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(module) if field.init and field.name != "parent"]
     return {name: getattr(module, name) for name in names}
 
 
-def flags_of(module: linen.Module) -> dict[str, bool | None]:
-    """Return the module's fields that hold its mode, or leave it to the call."""
+def flags_of(module: Any) -> dict[str, bool | None]:
+    """Return the fields of a module, or of its settings, that hold the mode or leave it to the call."""
     fields = _fields_of(module)
     return {name: fields[name] for name in _FLAGS if name in fields and isinstance(fields[name], bool | None)}
+
+
+def _settings_in_mode(module: linen.Module, *, train: bool) -> dict[str, Any]:
+    """Return the module's dataclasses of settings that have a flag, each in that mode."""
+    changes = {}
+    for name, value in _fields_of(module).items():
+        if dataclasses.is_dataclass(value) and not isinstance(value, type | linen.Module):
+            flags = [flag for flag, old in flags_of(value).items() if old is not None]
+            if flags:
+                changes[name] = dataclasses.replace(value, **{flag: train == _FLAGS[flag] for flag in flags})
+    return changes
 
 
 def in_mode(root: linen.Module, parameters: Container[str], *, train: bool) -> linen.Module:
@@ -41,7 +52,7 @@ def in_mode(root: linen.Module, parameters: Container[str], *, train: bool) -> l
         if not isinstance(module, linen.Module):
             return module
         if id(module) not in copies:
-            changes: dict[str, Any] = {}
+            changes = _settings_in_mode(module, train=train) if parent is None or not train else {}
             for name, value in flags_of(module).items():
                 if parent is None:
                     follows = value is not None or name not in parameters

@@ -49,6 +49,7 @@ nav:
       - porting.md
       - checkpoints.md
       - devices.md
+      - compiling.md
       - checking.md
       - ops.md
       - isolation.md

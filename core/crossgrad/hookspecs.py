@@ -84,7 +84,8 @@ def adapt(native: Any, params: Any, compile: Compile) -> Handle | None:
     Args:
         native: The user's object, to be trained in place.
         params: None, or a function's weights, as arrays of any framework: see `FunctionParams`.
-        compile: True to trace or raise, False to run eagerly, `"auto"` to do what is fastest.
+        compile: True to trace or raise, False to run eagerly, `"auto"` to do what is fastest and gives
+            the eager answer. A `TraceGuard` tells when a trace does.
     """
 
 

@@ -36,6 +36,8 @@ from ._kernel.private_api import missing_api, private_api
 from ._kernel.rules import AdamRule, AverageRule, Rule, SGDRule, Slots, Step, Stepper
 from ._kernel.tree import ONE_ARRAY, Structure, flatten, is_array, map_arrays
 from ._models.model import wrapper_for
+from ._models.trace_guard import PythonParts, TraceGuard
+from ._models.watched_values import Reach, Untraceable
 from ._old_paths import keep_old_paths
 from ._training.arrangement import Arrangement, Conversion
 from ._training.function_state import FunctionState, Requests
@@ -64,6 +66,8 @@ __all__ = [
     "Plugin",
     "Portable",
     "Precision",
+    "PythonParts",
+    "Reach",
     "Requests",
     "Rule",
     "SGDRule",
@@ -74,6 +78,8 @@ __all__ = [
     "Step",
     "Stepper",
     "Structure",
+    "TraceGuard",
+    "Untraceable",
     "Variables",
     "Wanted",
     "Widths",

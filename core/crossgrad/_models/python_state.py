@@ -24,7 +24,8 @@ from .._kernel.declaration import Plugin
 _PLAIN = bool | int | float | complex | str | bytes | enum.Enum | np.generic
 _SEQUENCES = (list, tuple, collections.deque)
 # The standard library's objects that hold nothing but what their user puts in them.
-_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
 # Larger containers are tables, which are only measured.
 _MAX_ITEMS = 10_000
 
@@ -39,7 +40,7 @@ class PythonState:
         self._model_types, self._bookkeeping = set(plugin.model_types), plugin.bookkeeping
         dotted = (plugin.module, *plugin.model_types, *plugin.array_types)
         self._libraries = {name.partition(".")[0] for name in dotted} | sys.stdlib_module_names | {"numpy"}
-        self._values: dict[str, str | bytes] = {}
+        self._values: dict[str, str | bytes | None] = {}
         # It holds each object, so that no id is used again during the walk.
         seen: dict[int, Any] = {}
         waiting = collections.deque([("self", native)])
@@ -50,8 +51,8 @@ class PythonState:
             if not isinstance(value, _PLAIN) and id(value) not in seen:
                 seen[id(value)] = value
                 waiting.extend(self._parts(path, value))
-        self._values["Python's random generator"] = repr(random.getstate())
-        self._values["NumPy's global random generator"] = pickle.dumps(np.random.get_state(legacy=False))
+        self._values["Python's random generator"] = position_of(random)
+        self._values["NumPy's global random generator"] = position_of(np.random)
 
     def changes_since(self, before: PythonState) -> list[str]:
         """Return the path of each value that differs."""
@@ -76,7 +77,7 @@ class PythonState:
         if isinstance(value, dict) and len(value) <= _MAX_ITEMS:
             # A subclass's own `items` may load what it lists, as the tables of transformers do.
             items = dict.items(value) if issubclass(kind, dict) else value.items()
-            yield from ((f"{path}[{_shown_key(key)}]", item) for key, item in items)
+            yield from ((f"{path}[{shown_key(key)}]", item) for key, item in items)
         elif isinstance(value, _SEQUENCES) and len(value) <= _MAX_ITEMS:
             yield from ((f"{path}[{index}]", item) for index, item in enumerate(value))
         elif isinstance(value, types.FunctionType):
@@ -99,7 +100,7 @@ class PythonState:
             for base in value.__mro__:
                 if not self._is_library(base.__module__):
                     yield from ((f"{base.__name__}.{name}", item) for name, item in vars(base).items())
-        elif kind in _NAMESPACES or not self._is_library(kind.__module__) or self._is_model(kind):
+        elif kind in NAMESPACES or not self._is_library(kind.__module__) or self._is_model(kind):
             yield path, kind
             skipped = self._bookkeeping if self._is_model(kind) else ()
             attributes = _attributes(value).items()
@@ -127,34 +128,59 @@ class PythonState:
                 yield from ((f"{module.__name__}.{each}", item) for each, item in _among(vars(module), names))
 
 
+def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Yield some code, and that of the functions that it defines."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from codes_in(constant)
+
+
 def _names_in(code: types.CodeType) -> list[str]:
-    """Return the globals and attributes that some code names, also in the functions that it defines."""
-    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
+    """Return the globals and attributes that some code names."""
+    return [name for each in codes_in(code) for name in each.co_names]
 
 
 def _among(namespace: dict[str, Any], names: list[str]) -> list[tuple[str, Any]]:
     return [(name, namespace[name]) for name in names if name in namespace]
 
 
-def _shown_key(key: Any) -> str:
+def shown_key(key: Any) -> str:
     """Any other key's `repr` may be slow, or change while the key does not."""
     parts = key if isinstance(key, tuple) else (key,)
     is_plain = all(part is None or isinstance(part, _PLAIN) for part in parts)
     return repr(key) if is_plain else f"<{type(key).__name__} at {id(key):#x}>"
 
 
+def slots_of(kind: type) -> dict[str, Any]:
+    """Return the descriptors of a class's slots, by name."""
+    members = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base)]
+    found = itertools.chain.from_iterable(each.items() for each in members)
+    return {name: slot for name, slot in found if isinstance(slot, types.MemberDescriptorType)}
+
+
 def _attributes(value: Any) -> dict[str, Any]:
     """Return what an object holds in its `__dict__` and in its slots."""
     found = dict(getattr(value, "__dict__", {}))
-    for base in type(value).__mro__:
-        if "__slots__" not in vars(base):
-            continue
-        for name, slot in vars(base).items():
-            if isinstance(slot, types.MemberDescriptorType):
-                with contextlib.suppress(AttributeError):  # the slot is empty
-                    found[name] = slot.__get__(value)
+    for name, slot in slots_of(type(value)).items():
+        with contextlib.suppress(AttributeError):  # the slot is empty
+            found[name] = slot.__get__(value)
     return found
+
+
+def position_of(source: Any) -> str | bytes | None:
+    """Return how far a random generator, its module or an iterator has got, or None if that is hidden."""
+    if source is np.random:
+        return pickle.dumps(np.random.get_state(legacy=False))
+    if isinstance(source, random.SystemRandom):
+        return None
+    if source is random or isinstance(source, random.Random):
+        return repr(source.getstate())
+    if isinstance(source, GENERATORS):
+        return pickle.dumps(source)
+    if isinstance(source, itertools.count):
+        return repr(source)
+    return str(operator.length_hint(source)) if hasattr(source, "__length_hint__") else None
 
 
 def _summary(value: Any) -> str | bytes | None:
@@ -165,10 +191,8 @@ def _summary(value: Any) -> str | bytes | None:
         return str(value.shape)
     if isinstance(value, np.ndarray):
         return f"{value.shape} {zlib.crc32(value.tobytes())}"
-    if isinstance(value, np.random.Generator | np.random.BitGenerator | np.random.RandomState):
-        return pickle.dumps(value)
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return repr(value.getstate())
-    if type(value).__module__ == "builtins" and isinstance(value, Iterator):
-        return str(operator.length_hint(value))
+    if isinstance(value, GENERATORS) or (
+        type(value).__module__ == "builtins" and isinstance(value, Iterator)
+    ):
+        return position_of(value)
     return str(len(value)) if isinstance(value, (dict, set, *_SEQUENCES)) else None

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from crossgrad import NotSupportedError
 from crossgrad.plugin import NDArray, hookimpl
 
 from ._arrays import is_key
@@ -51,6 +52,12 @@ def reseed(handle: JaxHandle, value: int) -> bool:
         with outside_traces():
             fresh = _restarted(list(handle.streams.values()), np.uint32(value), _first_alike(handle))
         handle.restart_streams(dict(zip(handle.streams, fresh, strict=True)))
+    # This comes last, since a host may go on after the error, and must then get new masks from the rest.
+    if handle.hides_draws:
+        raise NotSupportedError(
+            "it draws from cg.get_ops without a seed inside jax.jit, jax.lax.scan or the like, where its key "
+            "does not reach, so its draws cannot be repeated. Use ops.function and ops.scan, or take a `key`."
+        )
     return True
 
 
@@ -59,9 +66,7 @@ def get_random_state(handle: JaxHandle) -> dict[str, NDArray]:
     handle.refresh()
     read = handle.stream_data.to_numpy
     state = {f"streams.{name}": read(name, array) for name, array in handle.streams.items()}
-    if handle.requests.wants_key:
-        state["key"] = handle.keys.peek().copy()
-    return state
+    return state | {"key": handle.keys.peek().copy()}
 
 
 @hookimpl

@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +22,7 @@ def nnx():
 @pytest.fixture
 def make(nnx):
     class Net(nnx.Module):
-        traces = 0
+        traced = Mock()
 
         def __init__(self, seed=0):
             rngs = nnx.Rngs(seed)
@@ -32,7 +34,7 @@ def make(nnx):
             self.widths = [4, 5, 2]
 
         def __call__(self, x):
-            Net.traces += 1
+            Net.traced()
             self.calls += 1
             return self.head(self.drop(self.norm(self.stem(x))))
 
@@ -52,7 +54,7 @@ def test_a_module_trains_in_place_as_it_does_natively(nnx, make):
     model, optimizer = cg.wrap(module), cg.SGD(0.01, momentum=0.9)
     for _ in range(3):
         step(model, optimizer)
-    assert make.traces == 1
+    assert make.traced.call_count == 1
     twin.widths = (4, 5, 2)
     native = nnx.Optimizer(twin, optax.sgd(0.01, 0.9), wrt=nnx.Param)
     native_step = nnx.jit(lambda m, o: o.update(m, nnx.grad(lambda m: (m(X) ** 2).sum() / 2)(m)))
@@ -74,7 +76,7 @@ def test_changes_to_the_module_are_noticed(nnx, make):
     model.begin_update(X)
     module.head.kernel[...] = jnp.zeros((5, 2))
     assert not model.begin_update(X)[0].any()
-    assert make.traces == 1
+    assert make.traced.call_count == 1
     module.norm.eval()
     mean = model.get_state()["norm.mean"]
     module.head = nnx.Linear(5, 7, rngs=nnx.Rngs(1))

@@ -2,6 +2,7 @@ import contextlib
 import subprocess
 import sys
 import warnings
+from unittest.mock import Mock
 
 import jax
 import jax.numpy as jnp
@@ -46,10 +47,10 @@ def x64():
 
 @pytest.mark.parametrize("native", [False, pytest.param(True, marks=pytest.mark.needs("optax"))])
 def test_nothing_is_traced_or_compiled_after_the_first_step(native, caplog):
-    traces = []
+    traced = Mock()
 
     def counted(params, x, key):
-        traces.append(1)
+        traced()
         return dense(params, x) * jax.random.uniform(key)
 
     def make_optax(_):
@@ -66,7 +67,7 @@ def test_nothing_is_traced_or_compiled_after_the_first_step(native, caplog):
         for seed in range(3):
             model.set_params(dense_params(seed))
             step(model, optimizer, sample(5, 4, seed=seed))
-    assert (len(traces), caplog.text) == (1, "")
+    assert (traced.call_count, caplog.text) == (1, "")
 
 
 @pytest.mark.parametrize("compile", [True, False])
@@ -108,13 +109,13 @@ def test_what_cannot_be_traced_runs_eagerly_with_one_warning(function):
 
 
 def test_an_ordinary_error_does_not_switch_compiling_off():
-    traces = []
-    model = wrap(lambda params, x: traces.append(1) or dense(params, x), dense_params())
+    traced = Mock()
+    model = wrap(lambda params, x: traced() and dense(params, x), dense_params())
     with pytest.raises(cg.CrossgradError, match="dot_general"):
         model.predict(sample(5, 7))
     model.predict(sample(5, 4))
     model.predict(sample(5, 4))
-    assert len(traces) == 2
+    assert traced.call_count == 2
 
 
 def test_other_values_are_part_of_the_trace():

@@ -109,6 +109,16 @@ def concrete_value(tracer: Any) -> Any:
     return read()
 
 
+def graph_of(array: Any) -> object:
+    """Return a token for the trace that an array belongs to, or None if it is no tracer."""
+    if not isinstance(array, jax.core.Tracer):
+        return None
+    try:
+        return array._trace
+    except AttributeError as error:
+        raise missing_api(jax, "Tracer._trace", "draw from a wrapped model's key in cg.get_ops") from error
+
+
 def buffer_callback(callback: Callable[..., None], result_types: Any) -> Callable[..., Any]:
     """Return a traceable call of a Python function that writes into JAX's own result buffers.
 

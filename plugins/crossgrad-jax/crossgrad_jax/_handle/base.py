@@ -8,7 +8,21 @@ from typing import Any
 import jax
 
 from crossgrad import NotSupportedError, plugin
-from crossgrad.plugin import BoundedCache, Compile, Handle, Placement, Side, Variables, Widths, is_float
+from crossgrad.plugin import (
+    BoundedCache,
+    Compile,
+    Handle,
+    Placement,
+    PythonParts,
+    Reach,
+    Side,
+    TraceGuard,
+    Variables,
+    Widths,
+    flatten,
+    is_array,
+    is_float,
+)
 
 from .._arrays import committed, device_name
 from .keys import KeyStream, StreamData
@@ -16,6 +30,10 @@ from .keys import KeyStream, StreamData
 Arrays = dict[str, Any]
 
 _MAX_PROGRAMS = 32
+_REACH = Reach(
+    libraries=("jax", "jaxlib", "flax", "equinox", "haiku", "optax"),
+    entered=("flax.Module", "flax.Pytree", "flax.Variable", "equinox.Module", "crossgrad_jax.Variable"),
+)
 _KEY_NAMES = ("key", "rng")
 
 
@@ -45,6 +63,8 @@ class JaxHandle(Handle, abc.ABC):
         counted_streams: Those of them that move by a count. Any other is a key, which may never move.
         form: A token for everything else that a trace depends on. A new one means tracing again.
         programs: The compiled passes.
+        guard: Watches the Python values that they take as constants.
+        hides_draws: Whether a pass has drawn in a way that no key decides.
         intercept: If set, it is called in place of each forward program, with the function that runs one.
     """
 
@@ -63,6 +83,8 @@ class JaxHandle(Handle, abc.ABC):
         self.frozen: frozenset[str] = frozenset()
         self.form: Hashable = None
         self.programs: BoundedCache[Hashable, Callable[..., Any]] = BoundedCache(_MAX_PROGRAMS)
+        self.guard = TraceGuard(_REACH, self.python_parts, insists=compile is True)
+        self.hides_draws = False
         self.intercept: Callable[..., Any] | None = None
         self.idle_device = "cpu"  # where a model without arrays computes
         self._placement: Placement | None = None
@@ -75,6 +97,12 @@ class JaxHandle(Handle, abc.ABC):
 
     def refresh(self) -> None:
         """Notice what the user has changed in the native object."""
+
+    def python_parts(self) -> PythonParts:
+        """Return what leads to the Python values that `call` reads. It must hold none of the weights."""
+        arrays, structure = flatten(self.params)
+        leaves = jax.tree.leaves(structure.unflatten([None] * len(arrays)))
+        return PythonParts({"self": self.native, "params": [leaf for leaf in leaves if not is_array(leaf)]})
 
     def write(self, values: Mapping[str, Any]) -> None:
         """Replace some weights, state or streams."""

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from crossgrad import ArgumentError, CheckpointError, NotSupportedError
-from crossgrad.plugin import Compile, Side, Widths, is_differentiable
+from crossgrad.plugin import Compile, PythonParts, Side, Widths, is_differentiable
 
 from .._arrays import committed, is_key
 from .._compat.equinox import replace_fields
@@ -151,6 +151,9 @@ class EquinoxHandle(JaxHandle):
     @property
     def params(self) -> eqx.nn.State | None:
         return self._state_of(self.state | self.streams)
+
+    def python_parts(self) -> PythonParts:
+        return PythonParts({"self": self._module_of({})})
 
     def write(self, values: Mapping[str, Any]) -> None:
         super().write(values)

@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 
 from crossgrad import NotSupportedError
-from crossgrad.plugin import BoundedCache, Compile, Side, Variables, Widths, is_differentiable
+from crossgrad.plugin import BoundedCache, Compile, PythonParts, Side, Variables, Widths, is_differentiable
 
 from .._arrays import committed, is_key
 from .._compat.flax import attributes_of, set_mode, set_raw_values
@@ -183,6 +183,11 @@ class FlaxHandle(JaxHandle):
                 self._read()
             if same_parts and names == [*self.weights, *self.state]:
                 self.form = form  # only values changed, so the compiled programs still fit
+
+    def python_parts(self) -> PythonParts:
+        nodes = dict(_walk(self.native))
+        passed = [*self._variables.values(), *(nodes[name] for name in self._bare)]
+        return PythonParts({"self": self.native}, passed)
 
     def _assign(self, module: Any, variables: Mapping[str, Any], values: Mapping[str, Any]) -> None:
         if self._bare:

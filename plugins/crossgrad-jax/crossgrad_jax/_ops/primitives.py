@@ -1,5 +1,6 @@
 """JAX's primitives for `cg.get_ops`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -18,10 +19,12 @@ from crossgrad.plugin import DType, type_name
 from .. import _table
 from .._arrays import device_name, jax_device, list_devices
 from .._compat.jax import concrete_value
+from .._passes.pass_key import current_pass_key
 from .loop import while_loop
-from .variables import Carrier, Flat, Variable, in_frame
+from .variables import KEY_OF_PASS, Carrier, Flat, Variable, in_frame, reaches_key_of_pass
 
 Array = Any
+_OWN_STREAM = 0x63726F73  # any number that a model is unlikely to fold into its key
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
 
 # The step numbers of the scans that are being traced.
@@ -46,7 +49,21 @@ def _fresh_bits() -> np.ndarray[Any, Any]:
     return np.random.randint(2**32, size=2, dtype=np.uint32)  # NumPy's global state, which `cg.seed` sets
 
 
+@jax.jit
+def _split_off(data: Array) -> tuple[Array, Array]:
+    """Return a key for one draw, and the data for the next. The model may use the same key in its own way."""
+    key = jax.random.fold_in(jax.random.wrap_key_data(data, impl="threefry2x32"), _OWN_STREAM)
+    drawn, rest = jax.random.split(key)
+    return drawn, jax.random.key_data(rest)
+
+
 def _key(seed: int | None) -> Array:
+    if seed is None and reaches_key_of_pass():
+        key, rest = _split_off(KEY_OF_PASS.read())
+        KEY_OF_PASS.write(rest)
+        return key
+    if seed is None and (pass_key := current_pass_key.get()) is not None:
+        pass_key.is_bypassed = True
     bits: Array
     if seed is not None:
         bits = np.array([0, seed], np.uint32)
@@ -257,6 +274,11 @@ class JaxPrimitives(ArrayAPIPrimitives):
         return carrier.outside(run)
 
     def compile(self, fn: Callable[[Flat], Flat]) -> Callable[[Flat], Flat]:
-        carrier = Carrier()
-        compiled = jax.jit(lambda values, arrays: _at_steps((), carrier.inside, values, fn, arrays))
-        return lambda arrays: carrier.outside(lambda values: compiled(values, arrays))
+        @functools.cache
+        def version(carries_key: bool) -> Callable[[Flat], Flat]:
+            carrier = Carrier()
+            compiled = jax.jit(lambda values, arrays: _at_steps((), carrier.inside, values, fn, arrays))
+            return lambda arrays: carrier.outside(lambda values: compiled(values, arrays))
+
+        # Inside a wrapped model it draws from that model's key, which takes another trace.
+        return lambda arrays: version(reaches_key_of_pass())(arrays)

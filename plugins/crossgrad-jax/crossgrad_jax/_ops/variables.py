@@ -14,6 +14,9 @@ import numpy as np
 
 from crossgrad import StateError
 
+from .._compat.jax import graph_of
+from .._passes.pass_key import current_pass_key
+
 Flat = list[Any]
 
 
@@ -95,6 +98,41 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"
     _define(_name)
 
 
+class _KeyOfPass(Variable):
+    """The key data of the wrapped model that is running. As a variable, it goes through loops and traces."""
+
+    def __init__(self) -> None:
+        self._copied = False
+
+    @property
+    def _value(self) -> Any:
+        pass_key = current_pass_key.get()
+        assert pass_key is not None
+        return pass_key.data
+
+    def write(self, value: Any) -> None:
+        frame, pass_key = _frame.get(), current_pass_key.get()
+        if frame is not None:
+            frame.write(self, value)
+        elif pass_key is not None:
+            pass_key.data, pass_key.is_used = value, True
+
+
+KEY_OF_PASS = _KeyOfPass()
+
+
+def _current_graph() -> object:
+    return graph_of(jax.lax.iota(np.int32, 0))
+
+
+def reaches_key_of_pass() -> bool:
+    """Return whether `KEY_OF_PASS` can be used here. JAX's own traces would keep one value of it."""
+    frame, pass_key = _frame.get(), current_pass_key.get()
+    if pass_key is None or (frame is not None and frame.pass_key is not pass_key):
+        return False
+    return _current_graph() is (pass_key.graph if frame is None else frame.graph)
+
+
 class _Discovered(BaseException):
     """A trace met new variables and must start again. It is no Exception, so user code does not catch it."""
 
@@ -105,6 +143,8 @@ class _Frame:
     def __init__(self, carrier: "Carrier", values: Flat) -> None:
         self.carrier = carrier
         self.outer = _frame.get()
+        self.pass_key = current_pass_key.get() if carrier.carries_key else None
+        self.graph = _current_graph() if carrier.carries_key else None
         self.values = dict(zip(carrier.variables, values, strict=False))
 
     def read(self, variable: Variable) -> Any:
@@ -130,6 +170,7 @@ class Carrier:
 
     def __init__(self) -> None:
         self.variables: dict[Variable, bool] = {}  # and whether each is assigned
+        self.carries_key = reaches_key_of_pass()
 
     def inside(self, values: Flat, fn: Callable[..., Any], *args: Any) -> tuple[Flat, Any]:
         """Call `fn` with the variables set to `values`. Return their new values and its result."""

@@ -1,19 +1,28 @@
 """The hooks that run a pass: compiled where that works, and eagerly otherwise."""
 
 import itertools
-import warnings
 import weakref
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 import numpy as np
 
-from crossgrad import ArgumentTypeError, CrossgradWarning
-from crossgrad.plugin import Precision, Shapes, Spec, Structure, Wanted, hookimpl, is_differentiable
+from crossgrad.plugin import (
+    Precision,
+    Shapes,
+    Spec,
+    Structure,
+    Untraceable,
+    Wanted,
+    hookimpl,
+    is_differentiable,
+)
 
 from .._compat.jax import comes_from_tracing, outside_traces, passed_through, used_inputs
 from .._handle.base import JaxHandle
 from .linearized import Residuals, Trace, make_forward, run_backward, wait_for
+from .validity import stop_compiling, trace_key
 
 # What a program is made for: the inputs' structure, training mode, the wanted gradients and the precision.
 Settings = tuple[Structure, bool, Wanted | None, Precision]
@@ -21,46 +30,46 @@ Settings = tuple[Structure, bool, Wanted | None, Precision]
 
 def _run(handle: JaxHandle, settings: Settings, *arguments: Any) -> Any:
     """Call the forward program for these settings, making it first if need be."""
-    if handle.compile is False:
-        return make_forward(handle, *settings, jit=False)(*arguments)
-    key = (handle.form, *settings)
-    try:
-        program = handle.programs.get(key)
-    except TypeError as error:
-        if handle.compile is True:
-            raise ArgumentTypeError(
-                f"an input that is no array must be hashable to be compiled ({error}). Pass compile=False."
-            ) from error
-        reason: Exception = error
-    else:
-        if program is None:
-            # The proxy avoids a cycle, so a dropped model frees its weights at once.
-            program = handle.programs[key] = make_forward(weakref.proxy(handle), *settings, jit=True)
+    validity = trace_key(handle, settings[0])
+    reason = None
+    if validity is not None:
         try:
-            results = program(*arguments)
+            return _run_compiled(handle, validity, settings, arguments)
+        except Untraceable:  # it has stored a tracer, perhaps in a cache that this call will fill for good
+            pass
         except Exception as error:
             if handle.compile is True or not comes_from_tracing(error):
                 raise
             reason = error
-        else:
-            trace, train = results[0], settings[1]
-            if trace.draws is None and train and handle.requests.wants_key:
-                trace.draws = _draws(program, arguments)
-            return results
     results = make_forward(handle, *settings, jit=False)(*arguments)
-    _stop_compiling(handle, reason)  # only now, since a model that also fails eagerly has some other fault
+    if reason is not None:
+        stop_compiling(handle, reason)  # only now, since a model that also fails eagerly has some other fault
     return results
 
 
-def _stop_compiling(handle: JaxHandle, reason: Exception) -> None:
-    handle.compile = False
-    summary = f"{type(reason).__name__}: {reason}".splitlines()[0]
-    warnings.warn(
-        f"This JAX layer cannot be traced, so it runs eagerly, which is much slower. {summary}\n"
-        "Pass compile=True to see the whole error, or compile=False to silence this.",
-        CrossgradWarning,
-        stacklevel=1,
-    )
+def _run_compiled(handle: JaxHandle, validity: Hashable, settings: Settings, arguments: Any) -> Any:
+    program = handle.programs.get((validity, settings))
+    if program is not None:
+        handle.guard.count_reuse()
+        results = program(*arguments)
+    else:
+        try:
+            handle.guard.count_new_trace()
+        except Untraceable as error:
+            stop_compiling(handle, error)
+            raise
+        # The proxy avoids a cycle, so a dropped model frees its weights at once.
+        program = make_forward(weakref.proxy(handle), *settings, jit=True)
+        results = program(*arguments)
+        if results[0].is_reusable:
+            # With compile=True the key leaves out what the model has just changed, so it is read again.
+            handle.programs[trace_key(handle, settings[0]), settings] = program
+    trace, train = results[0], settings[1]
+    if trace.draws is None and train and handle.requests.wants_key:
+        trace.draws = _draws(program, arguments)
+    if not trace.is_reusable:
+        handle.programs.pop((validity, settings), None)
+    return results
 
 
 def _draws(program: Any, arguments: tuple[Any, ...]) -> bool:
@@ -90,7 +99,7 @@ def forward(
         handle.refresh()
         weights = list(handle.weights.values())
         state = [*handle.state.values(), *handle.streams.values()]
-        key = handle.keys.peek() if handle.requests.wants_key else None
+        key = handle.keys.peek()
         settings = (structure, train, wanted, precision)
         if handle.intercept is None:
             results = _run(handle, settings, weights, state, inputs, key)
@@ -103,7 +112,7 @@ def forward(
         if new_state and (values := _new_values(trace, new_state)):
             handle.write(values)
     # An eager pass does not show whether it has used its key.
-    if train and key is not None and trace.draws is not False:
+    if trace.draws_in_ops or (train and handle.requests.wants_key and trace.draws is not False):
         handle.keys.advance()
     if wanted is None:
         return outputs, trace.structure, None
@@ -132,7 +141,7 @@ def trace_shapes(
         handle.refresh()
         weights = list(handle.weights.values())
         state = [*handle.state.values(), *handle.streams.values()]
-        key = np.zeros(2, np.uint32) if handle.requests.wants_key else None
+        key = np.zeros(2, np.uint32)
         program = make_forward(handle, structure, train, None, precision, jit=False)
         closed, results = jax.make_jaxpr(program, return_shape=True)(weights, state, types, key)
     trace, outputs, _, _ = results

@@ -19,6 +19,7 @@ from crossgrad.plugin import Precision, Structure, Wanted, convert, flatten, is_
 from .._arrays import SMALL, is_key
 from .._compat.jax import KEEP_ROUNDING, used_inputs
 from .._handle.base import Arrays, JaxHandle
+from .pass_key import PassKey, drawing_from
 
 _type_of: Callable[..., jax.ShapeDtypeStruct] = jax.ShapeDtypeStruct
 _Origin = tuple[int, int | None]  # which array, and which row if it is a stack
@@ -38,6 +39,8 @@ class Trace:
         reassigned: The names of the weights that the pass sets. If there are any, the moved state is
             followed by their new values, and by an array that says which of them kept their old ones.
         draws: Whether the results depend on the key. None until someone has found that out.
+        draws_in_ops: Whether portable operations draw from the key.
+        is_reusable: False if the model has changed Python values, so that this trace fits one call alone.
         sources: What is differentiated: weights by name, then inputs by position.
         source_types: Their shapes and dtypes.
         differentiable: The positions of the outputs that can have a gradient.
@@ -58,6 +61,8 @@ class Trace:
         self.compiled = compiled
         self.precision = precision
         self.draws: bool | None = None
+        self.draws_in_ops = False
+        self.is_reusable = True
         self.transposes: dict[tuple[int, ...], Callable[..., Any]] = {}
 
 
@@ -103,7 +108,9 @@ def make_forward(
         sources += [name for name in names if wanted.weights and name not in handle.frozen]
         sources += [index for index, flag in enumerate(wanted.inputs) if flag]
 
-    def run(trace: Trace, values: dict[Any, Any], state: Arrays, key: Any) -> tuple[list[Any], list[Any]]:
+    def run(
+        trace: Trace, values: dict[Any, Any], state: Arrays, key_data: Any
+    ) -> tuple[list[Any], list[Any]]:
         """Call the model. `values` has the weights by name and the inputs by position."""
         given = values
         if precision:
@@ -111,7 +118,13 @@ def make_forward(
         weights = {name: values[name] for name in names}
         inputs = [values[index] for index in range(len(values) - len(names))]
         args, kwargs = structure.unflatten(inputs)
-        output, after = handle.call(weights, state, args, kwargs, key, train)
+        # A key that is already wrapped comes from a translation, which does not follow these draws.
+        pass_key = None if key_data is None or is_key(key_data) else PassKey(key_data)
+        with drawing_from(pass_key):
+            output, after = handle.call(weights, state, args, kwargs, _wrapped(handle, key_data), train)
+        if pass_key is not None:
+            trace.draws_in_ops = pass_key.is_used
+            handle.hides_draws |= pass_key.is_bypassed
         arrays, trace.structure = flatten(output)
         _refuse_hidden_arrays(trace.structure, len(arrays))
         outputs = [_as_jax(array) for array in arrays]
@@ -132,14 +145,12 @@ def make_forward(
         trace.sources = sources
         values: dict[Any, Any] = dict(zip(names, weights, strict=True)) | dict(enumerate(inputs))
         named_state = dict(zip(state_names, state, strict=True))
-        key = key_data
-        if key is not None and not is_key(key):
-            key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
         if not sources:
-            return trace, *run(trace, values, named_state, key), []
+            return trace, *run(trace, values, named_state, key_data), []
 
         def differentiated(*primals: Any) -> Any:
-            outputs, moved = run(trace, values | dict(zip(sources, primals, strict=True)), named_state, key)
+            differentiated_values = values | dict(zip(sources, primals, strict=True))
+            outputs, moved = run(trace, differentiated_values, named_state, key_data)
             trace.differentiable = [index for index, array in enumerate(outputs) if _has_gradient(array)]
             return [outputs[index] for index in trace.differentiable], (outputs, moved)
 
@@ -150,7 +161,21 @@ def make_forward(
         packed, trace.origins = _pack(residuals, [*weights, *inputs], stack=jit)
         return trace, outputs, moved, packed
 
-    return _jit(forward, precision) if jit else forward
+    def guarded_forward(*arguments: Any) -> Any:
+        """`jit` traces again for each new shape, so the guard is inside it."""
+        with handle.guard.tracing(structure) as attempt:
+            results = forward(*arguments)
+        results[0].is_reusable = attempt.is_reusable
+        return results
+
+    return _jit(guarded_forward, precision) if jit else forward
+
+
+def _wrapped(handle: JaxHandle, key_data: Any) -> Any:
+    """Return the key for a model that asks for one."""
+    if key_data is None or not handle.requests.wants_key:
+        return None
+    return key_data if is_key(key_data) else jax.random.wrap_key_data(key_data, impl="threefry2x32")
 
 
 def _pack(residuals: list[Any], known: list[Any], stack: bool) -> tuple[list[Any], list[_Origin]]:

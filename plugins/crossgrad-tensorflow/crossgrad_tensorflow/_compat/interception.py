@@ -32,7 +32,9 @@ class _Interception:
     """One attribute of a module or class. It is replaced for as long as any thread has a handler for it."""
 
     def __init__(self, owner: Any, name: str) -> None:
-        self.original = original = private_attribute(tf, owner, name, _PURPOSE)
+        self.original = private_attribute(tf, owner, name, _PURPOSE)
+        is_property = isinstance(self.original, property)
+        original = self.original.fget if is_property else self.original
         self.handlers: dict[int, list[Handler]] = {}
 
         @functools.wraps(original)
@@ -40,7 +42,7 @@ class _Interception:
             own = self.handlers.get(threading.get_ident())
             return own[-1](original, *args, **kwargs) if own else original(*args, **kwargs)
 
-        setattr(owner, name, dispatch)
+        setattr(owner, name, property(dispatch) if is_property else dispatch)
 
 
 _lock = threading.Lock()
@@ -98,6 +100,19 @@ def without_traces(function: Any) -> Any:
     if is_loaded:
         return function
     return private_attribute(tf, function, "_clone", _PURPOSE)(function.python_function)
+
+
+def symbolic_tensor_class() -> Any:
+    return private_api(tf, "tensorflow.python.framework.ops.SymbolicTensor", "trace a model")
+
+
+def saved_shapes(function: Any) -> set[tuple[str, ...]]:
+    """Return the distinct input shapes among a loaded function's graphs. Any other function has none."""
+    if type(function) is _function_class():
+        return set()
+    graphs = private_attribute(tf, function, "concrete_functions", "trace a loaded model for any size")
+    signatures = [tf.nest.flatten(graph.structured_input_signature) for graph in graphs]
+    return {tuple(str(x.shape) for x in each if isinstance(x, tf.TensorSpec)) for each in signatures}
 
 
 @contextlib.contextmanager

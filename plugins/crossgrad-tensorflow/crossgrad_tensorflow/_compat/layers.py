@@ -24,8 +24,11 @@ BOOKKEEPING = {
     *_STORES, "_called", "_compiled_trainable_state", "_functional", "_inbound_nodes", "_losses",
     "_losses_override", "_metrics", "_nodes_by_depth", "_operations", "_operations_by_depth",
     "_outbound_nodes", "_parent_path", "_path", "_tracked", "built", "predict_function", "stop_training",
-    "test_function", "train_function",
+    "test_function", "train_function", "_dropout_mask", "_recurrent_dropout_mask",
 }  # fmt: skip
+
+# Those of them without which some sublayers and regularizers could not be found.
+LEADS_TO_PARTS = {"_layers", "_trainable_variables"}
 
 # Where a model caches the traces of `fit`, `evaluate` and `predict`.
 COMPILED_FUNCTIONS = ("train_function", "test_function", "predict_function")

@@ -63,6 +63,15 @@ def unwrapped(container: Any) -> Any:
     return getattr(container, "_storage", container)
 
 
+def plain_container(value: Any) -> Any:
+    """Return the list, dict or tuple inside one of TensorFlow's wrappers, and any other value as it is."""
+    if not str(type(value).__module__).startswith("tensorflow.") and type(value) is value.__class__:
+        return value
+    if isinstance(value, list):
+        return unwrapped(value)
+    return getattr(value, "__wrapped__", value) if isinstance(value, dict | tuple) else value
+
+
 def is_tracking_attribute(name: str) -> bool:
     """Return whether TensorFlow keeps this attribute for checkpoints. Such attributes repeat the others."""
     return name.startswith("_self_")

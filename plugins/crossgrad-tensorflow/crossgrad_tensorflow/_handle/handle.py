@@ -8,7 +8,16 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from crossgrad.plugin import BoundedCache, Compile, FunctionParams, Handle, Placement, Variables
+from crossgrad.plugin import (
+    BoundedCache,
+    Compile,
+    FunctionParams,
+    Handle,
+    Placement,
+    PythonParts,
+    TraceGuard,
+    Variables,
+)
 
 from .._arrays import is_differentiable, to_numpy_dtype
 from .._compat import keras2, loaded
@@ -18,6 +27,7 @@ from .._compat.layers import forget_compiled_functions, has_been_called
 from .._compat.randomness import state_of
 from .._compat.variables import storage_of
 from .parts import Parts, is_layer, is_loaded
+from .reach import REACH
 from .saved_draws import Redrawing, SeededDraws
 from .saved_model import SavedCall
 from .stateful import StatefulFunction
@@ -64,7 +74,8 @@ class TensorFlowHandle(Handle):
     Attributes:
         traces_passes: False with `compile=False`, and once tracing has failed.
         traces: The traced passes, keyed by everything that they take as constant.
-        tracing_debt: Grows with each new trace and shrinks with each reuse.
+        guard: Watches the Python values that those traces take as constants.
+        eager_modes: The values of `train` with which an eager pass has built the layers that it uses.
         fingerprint: The model's part of that key: its settings, its variables and which are trained.
         generator: Stands in for Keras's global seed generator while the model runs.
         awaits_seed: Whether `cg.seed` has been called since the model's generators were last set.
@@ -95,7 +106,8 @@ class TensorFlowHandle(Handle):
         self.traces_passes = compile is not False
         self.training_position = _training_position(self.saved_call.function if self.saved_call else native)
         self.traces: BoundedCache[Any, Any] = BoundedCache(MAX_CACHED_TRACES)
-        self.tracing_debt = 0.0
+        self.guard = TraceGuard(REACH, self._python_parts, insists=compile is True)
+        self.eager_modes: set[bool] = set()
         with tf.init_scope():
             self.generator = keras.random.SeedGenerator(seed, name=GENERATOR_NAME)
         self.redrawing: Redrawing = SeededDraws(self.generator)
@@ -143,6 +155,9 @@ class TensorFlowHandle(Handle):
         resources = tuple(id(storage.handle) for storage in parts.storages())
         self.fingerprint = frozenset([*settings, tuple(parts.trained), resources])
         self._placement = self._find_placement(parts.variables)
+
+    def _python_parts(self) -> PythonParts:
+        return PythonParts({"self": self.native, "params": self.params})
 
     def _find_placement(self, variables: Variables) -> Placement:
         weights = list(map(storage_of, variables.params.values()))

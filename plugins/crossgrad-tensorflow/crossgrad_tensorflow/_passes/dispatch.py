@@ -1,26 +1,25 @@
 """Decides for each forward pass whether to reuse a trace, make one, or run eagerly."""
 
-from typing import Any
+import contextlib
+from collections.abc import Hashable
 
 import tensorflow as tf
 
-from crossgrad import NotSupportedError
-from crossgrad.plugin import BoundedCache, Structure
+from crossgrad.plugin import BoundedCache, Structure, Untraceable
 
 from .._compat.devices import tf_device
 from .._compat.storage import assign_all, read_all
 from .._compat.tensors import StaticShape, dtype_key, static_shape
 from .._handle.handle import MAX_CACHED_TRACES, TensorFlowHandle
-from .graphs import Residuals, Trace, warn_of_fallback
+from .graphs import Residuals, Trace
 from .tape import Recording, Request
+from .unknown_lengths import refusing_unknown_lengths
+from .validity import stop_tracing, trace_key
 
 Result = tuple[list[tf.Tensor], Structure, Recording | Residuals]
 Shapes = tuple[StaticShape, ...]  # one for each input; None leaves an axis open
 
-# A new trace adds 1 to a handle's debt, and reusing one pays a little off. A debt that reaches the limit
-# means that something changes in nearly every call, so that tracing costs more than it saves.
-MAX_DEBT = 24
-_PAID_PER_REUSE = 0.05
+_ADVICE = "If it reads x.shape or ops.shape(x) where sizes vary, use tf.shape(x)."
 
 
 def _covers(pattern: Shapes, shapes: Shapes) -> bool:
@@ -46,6 +45,7 @@ def _with_open_batch(shapes: Shapes) -> Shapes:
 class _TraceFamily:
     """The traces that differ only in the shapes that they take.
 
+    The first has real sizes. A later one leaves axes open if the model's code reads none of their lengths.
     Keras cannot check an axis that is open, and a wrong width might then broadcast. So apart from the
     batch axis, one is opened only after the model has accepted two sizes for it.
 
@@ -68,8 +68,10 @@ class _TraceFamily:
 
     def candidates(self, shapes: Shapes) -> list[Shapes]:
         """Return the patterns worth tracing for these shapes, the most general first."""
+        if self.accepted is None:
+            return [shapes]
         general = [_with_open_batch(shapes)]
-        if self.accepted is not None and _covers(self.accepted, shapes):
+        if _covers(self.accepted, shapes):
             general.insert(0, self.accepted)
         patterns = [pattern for pattern in general if pattern not in self.untraceable]
         return list(dict.fromkeys([*patterns, shapes]))
@@ -86,8 +88,11 @@ def _eagerly(handle: TensorFlowHandle, inputs: list[tf.Tensor], request: Request
     return recording.outputs, recording.structure, recording
 
 
-def _key(handle: TensorFlowHandle, inputs: list[tf.Tensor], shapes: Shapes, request: Request) -> Any:
-    return handle.fingerprint, request, *map(len, shapes), *map(dtype_key, inputs)
+def _has_layers_to_build(handle: TensorFlowHandle, request: Request) -> bool:
+    """A layer's `build` runs once, so it must see real sizes and may keep no tensor of a trace."""
+    if request.train in handle.eager_modes or handle.compile is True:
+        return False
+    return not all(layer.built for layer in handle.parts().layers.values())
 
 
 def run(handle: TensorFlowHandle, inputs: list[tf.Tensor], request: Request) -> Result:
@@ -96,47 +101,71 @@ def run(handle: TensorFlowHandle, inputs: list[tf.Tensor], request: Request) -> 
             return _eagerly(handle, inputs, request)
         # Layers that do not exist yet cannot be given a mixed policy, so a plain call builds them first.
         _eagerly(handle, inputs, Request(request.structure, train=False, wanted=None, precision=None))
-    if not handle.traces_passes:
+    validity = trace_key(handle, request.structure)
+    if validity is None:
         return _eagerly(handle, inputs, request)
     shapes = tuple(map(static_shape, inputs))
-    try:
-        family = handle.traces.get(_key(handle, inputs, shapes, request))
-    except (TypeError, ValueError) as error:
-        reason = f"an argument cannot be compared with earlier ones ({error})"
-        return _fall_back(handle, inputs, request, reason)
+    call = request, *map(len, shapes), *map(dtype_key, inputs)
+    family = handle.traces.get((validity, call))
     trace = family and family.find(shapes)
     if trace is not None:
-        handle.tracing_debt = max(handle.tracing_debt - _PAID_PER_REUSE, 0.0)
+        handle.guard.count_reuse()
         return trace.forward(inputs)
-    if handle.tracing_debt >= MAX_DEBT and handle.compile == "auto":
-        reason = (
-            "nearly every call needs a new trace. Either a Python number among its arguments or attributes "
-            "keeps changing (make it an array), or it reads x.shape where sizes vary (use tf.shape)."
-        )
-        return _fall_back(handle, inputs, request, reason)
-    return _trace_and_run(handle, inputs, shapes, request, family or _TraceFamily())
+    if _has_layers_to_build(handle, request):
+        result = _eagerly(handle, inputs, request)
+        handle.eager_modes.add(request.train)
+        return result
+    try:
+        handle.guard.count_new_trace(_ADVICE)
+    except Untraceable as error:
+        return _fall_back(handle, inputs, request, str(error))
+    return _trace_and_run(handle, inputs, request, call, family or _TraceFamily())
+
+
+def _count_built(handle: TensorFlowHandle) -> int:
+    return len(handle.storages()) + sum(layer.built for layer in handle.parts().layers.values())
+
+
+def _new_trace(
+    handle: TensorFlowHandle, inputs: list[tf.Tensor], pattern: Shapes, request: Request
+) -> tuple[Trace, bool]:
+    """Return a trace, and whether later calls may use it too."""
+    specs = [tf.TensorSpec(shape, x.dtype) for shape, x in zip(pattern, inputs, strict=True)]
+    insists = handle.compile is True
+    # If the user insists, a length that depends on values is None, as in any `tf.function`.
+    is_guarded = not insists or any(None in shape for shape in pattern)
+    lengths = refusing_unknown_lengths(allow_tensors=insists) if is_guarded else contextlib.nullcontext()
+    built = _count_built(handle)
+    with handle.guard.tracing(request.structure) as attempt, lengths:
+        try:
+            trace = Trace(handle, specs, request)
+        finally:
+            attempt.may_undo = not insists and _count_built(handle) == built
+    return trace, attempt.is_reusable
 
 
 def _trace_and_run(
-    handle: TensorFlowHandle, inputs: list[tf.Tensor], shapes: Shapes, request: Request, family: _TraceFamily
+    handle: TensorFlowHandle, inputs: list[tf.Tensor], request: Request, call: Hashable, family: _TraceFamily
 ) -> Result:
     """Try each candidate pattern. A trace is kept only once it has run, so a bad input leaves none behind."""
-    storages, candidates = handle.storages(), family.candidates(shapes)
+    storages, candidates = handle.storages(), family.candidates(tuple(map(static_shape, inputs)))
     with tf.init_scope():
         # A graph that fails halfway may have moved running statistics, random state or even weights.
         before = read_all(storages)
         for index, pattern in enumerate(candidates):
-            specs = [tf.TensorSpec(shape, x.dtype) for shape, x in zip(pattern, inputs, strict=True)]
             try:
-                trace = Trace(handle, specs, request)
+                trace, is_reusable = _new_trace(handle, inputs, pattern, request)
                 result = trace.forward(inputs)
+            except Untraceable:
+                return _eagerly(handle, inputs, request)
             except Exception as error:
                 failure = error
                 assign_all(storages, before)
                 continue
-            family.add(pattern, trace, failed=candidates[:index])
-            handle.traces[_key(handle, inputs, shapes, request)] = family
-            handle.tracing_debt += 1
+            if is_reusable:
+                family.add(pattern, trace, failed=candidates[:index])
+                # The key is read again, since tracing may have made variables.
+                handle.traces[trace_key(handle, request.structure), call] = family
             return result
     if handle.compile is True:
         raise failure
@@ -146,11 +175,6 @@ def _trace_and_run(
 def _fall_back(
     handle: TensorFlowHandle, inputs: list[tf.Tensor], request: Request, reason: str | Exception
 ) -> Result:
-    if handle.compile is True:
-        raise NotSupportedError(f"it cannot be traced: {reason}. Pass compile=False.")
     result = _eagerly(handle, inputs, request)  # if this fails too, the fault is not in tracing
-    name = getattr(handle.native, "__name__", type(handle.native).__name__)
-    warn_of_fallback(f"The TensorFlow layer {name!r}", reason)
-    handle.traces_passes = False
-    handle.traces.clear()
+    stop_tracing(handle, reason)
     return result

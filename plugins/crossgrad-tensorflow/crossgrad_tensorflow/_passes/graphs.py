@@ -34,7 +34,7 @@ def warn_of_fallback(what: str, reason: str | Exception) -> None:
         reason = f"{type(reason).__name__}: {textwrap.shorten(str(reason), 300)}"
     warnings.warn(
         f"{what} cannot be traced, so it runs eagerly, which is much slower. Pass compile=False to cg.wrap "
-        f"to accept that, or compile=True to see the error. The cause: {reason}",
+        f"to accept that, or compile=True to insist on tracing. The cause: {reason}",
         CrossgradWarning,
         stacklevel=1,
     )

@@ -40,13 +40,13 @@ class Reach(NamedTuple):
     Attributes:
         libraries: The framework's top-level packages. Their objects count by identity alone.
         entered: The exceptions, such as `"keras.Layer"`: a package and a class, with its subclasses.
-        is_bookkeeping: Whether no result depends on the attribute with this name of an entered class.
+        is_bookkeeping: Takes an object and an attribute's name. True if no result depends on that attribute.
         unwrap: Returns the plain container inside one of the framework's, and any other value as it is.
     """
 
     libraries: Collection[str]
     entered: Collection[str] = ()
-    is_bookkeeping: Callable[[str], bool] = lambda name: False
+    is_bookkeeping: Callable[[Any, str], bool] = lambda owner, name: False
     unwrap: Callable[[Any], Any] = lambda value: value
 
 
@@ -256,7 +256,7 @@ class WatchedValues:
 
     def _enter_instance(self, path: str, owner: Any) -> None:
         kind = type(owner)
-        is_skipped = self._reach.is_bookkeeping if self._is_entered(kind) else lambda name: False
+        is_skipped = functools.partial(self._reach.is_bookkeeping, owner)
         if kind.__dictoffset__:
             attributes = vars(owner)
             write = functools.partial(_write_item, attributes)
@@ -300,15 +300,12 @@ class WatchedValues:
 
     def _enter_function(self, path: str, function: types.FunctionType) -> None:
         code, namespace = function.__code__, function.__globals__
-        is_librarys = self._is_library(namespace.get("__name__", "__main__"))
         outside = {}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            # A library's closure leads to the user's functions, and otherwise to its own caches.
-            if not is_librarys or callable(_read_cell(cell)):
-                read, write = functools.partial(_read_cell, cell), functools.partial(_write_cell, cell)
-                self._watch_place(f"{path}.<{name}>", read, write)
-                outside[f"{path}.<{name}>"] = read()
-        if is_librarys:
+            read, write = functools.partial(_read_cell, cell), functools.partial(_write_cell, cell)
+            self._watch_place(f"{path}.<{name}>", read, write)
+            outside[f"{path}.<{name}>"] = read()
+        if self._is_library(namespace.get("__name__", "__main__")):
             self._follow(f"{path}.__wrapped__", vars(function).get("__wrapped__"))
             return
         attributes = vars(function)

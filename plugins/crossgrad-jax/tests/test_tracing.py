@@ -86,6 +86,28 @@ def test_an_equinox_module_s_settings_are_watched_and_its_old_weights_are_freed(
     assert old() is None
 
 
+@pytest.mark.needs("flax", "haiku")
+def test_linen_haiku_and_stateful_functions_are_watched():
+    import haiku as hk
+    from flax import linen
+
+    table = {"scale": 1}
+
+    class Scaled(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return x * table["scale"] * self.param("w", linen.initializers.ones, ())
+
+    transformed = hk.transform(lambda x: x * table["scale"] * hk.get_parameter("w", (), init=jnp.ones))
+    for model in (
+        cg.wrap(Scaled(), params={"params": {"w": jnp.ones(())}}),
+        cg.wrap(transformed, params=transformed.init(None, X)),
+        wrap(lambda _, state, x: (x * table["scale"], state), state={"count": jnp.zeros(())}),
+    ):
+        for table["scale"] in (2, 3):
+            assert_array_equal(model.predict(X), X * table["scale"])
+
+
 def test_a_variable_of_the_portable_operations_is_read_in_each_call():
     ops = cg.get_ops("jax")
     scale = ops.variable(2.0)

@@ -280,6 +280,17 @@ def test_a_regularizer_may_be_replaced_or_changed():
     np.testing.assert_allclose(penalty_gradient(), 6 * kernel.numpy())
 
 
+@pytest.mark.needs("tf_keras")
+def test_a_setting_deep_in_a_keras_2_model_is_noticed_and_its_own_attributes_are_not():
+    import tf_keras
+
+    table = {"scale": 1}
+    inner = [tf_keras.layers.Dropout(0.5), tf_keras.layers.Lambda(lambda x: x * table["scale"])]
+    model, X = cg.wrap(tf_keras.Sequential([tf_keras.Input((3,)), *inner])), sample(2, 3)
+    for table["scale"] in range(5):
+        np.testing.assert_array_equal(model.predict(X), X * table["scale"])
+
+
 def test_keras_s_own_layers_are_not_taken_to_keep_python_state():
     ids = keras.Input((None,), dtype="int32")
     x = layers.Embedding(5, 4, activity_regularizer="l2")(ids)

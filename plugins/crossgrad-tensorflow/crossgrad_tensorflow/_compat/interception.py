@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from crossgrad.plugin import private_api
 
+from .loaded import traces_of
 from .lookup import private_attribute
 
 _PURPOSE = "translate a model"
@@ -110,8 +111,7 @@ def saved_shapes(function: Any) -> set[tuple[str, ...]]:
     """Return the distinct input shapes among a loaded function's graphs. Any other function has none."""
     if type(function) is _function_class():
         return set()
-    graphs = private_attribute(tf, function, "concrete_functions", "trace a loaded model for any size")
-    signatures = [tf.nest.flatten(graph.structured_input_signature) for graph in graphs]
+    signatures = [tf.nest.flatten(graph.structured_input_signature) for graph in traces_of(function)]
     return {tuple(str(x.shape) for x in each if isinstance(x, tf.TensorSpec)) for each in signatures}
 
 

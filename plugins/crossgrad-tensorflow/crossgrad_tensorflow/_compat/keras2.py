@@ -30,6 +30,9 @@ BOOKKEEPING = {
     "test_function", "train_function", "train_tf_function",
 }  # fmt: skip
 
+# These lead to sublayers, or have names that a layer's author may use too.
+MAY_HOLD_SETTINGS = {"_self_tracked_trackables", "history", "optimizer"}
+
 _COMPILED_FUNCTIONS = ("train_function", "test_function", "predict_function", "train_tf_function")
 # The two ways to draw that matter here: through `tf.random`, whose state is hidden, and through a generator.
 _HIDDEN, _VISIBLE = "legacy_stateful", "stateful"

@@ -68,10 +68,10 @@ def _merged_dtype(specs: Sequence[Spec]) -> DType:
             f"it cannot mix real and complex arrays, and has {', '.join(map(str, dtypes))}. "
             "Cast them in a layer."
         )
-    return _promoted(dtypes)
+    return promoted(dtypes)
 
 
-def _promoted(dtypes: Sequence[DType]) -> DType:
+def promoted(dtypes: Sequence[DType]) -> DType:
     if len(set(dtypes)) == 1:
         return dtypes[0]
     from ..ops._base import promote
@@ -94,7 +94,7 @@ def add_gradients(grads: Sequence[Any]) -> Any:
     if len(grads) == 1:
         return grads[0]
     exported = export(grads)
-    return _sum(grads, exported, _promoted([grad.dtype for grad in exported]))
+    return _sum(grads, exported, promoted([grad.dtype for grad in exported]))
 
 
 def _sum(arrays: Sequence[Any], exported: Sequence[Portable], dtype: DType) -> Any:

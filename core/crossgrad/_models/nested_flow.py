@@ -40,12 +40,18 @@ class NestedFlow(Flow[Any]):
         return tuple(outputs)
 
     def add(self, Y: Any, X: Any) -> Any:
-        pairs, structures = aligned([Y, X], self.array_type)
-        return structures[0].unflatten([self.add_arrays(*pair) for pair in pairs])
+        return merge_nested([Y, X], lambda pair: self.add_arrays(*pair), self.array_type)
 
     def join(self, outputs: Sequence[Any], axis: int) -> Any:
-        groups, structures = aligned(outputs, self.array_type)
-        return structures[0].unflatten([self.join_arrays(group, axis) for group in groups])
+        return merge_nested(outputs, lambda arrays: self.join_arrays(arrays, axis), self.array_type)
+
+
+def merge_nested(
+    values: Sequence[Any], merge: Callable[[Sequence[Any]], Any], array_type: type | None = None
+) -> Any:
+    """Return a value that is nested like the first, with the merged arrays of all of them at each place."""
+    groups, structures = aligned(values, array_type)
+    return structures[0].unflatten([merge(group) for group in groups])
 
 
 def entries_of(X: Any, count: int, array_type: type | None = None) -> Sequence[Any]:

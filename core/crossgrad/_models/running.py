@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,30 +12,58 @@ from .._kernel.tree import ArgsKwargs, Structure, flatten
 from .._training.caller import Caller, detached_copy
 from .._training.model_pass import Backward, Pass
 from .leaf import Leaf
-from .merging import add_gradients, cut_array
-from .nested_flow import NestedFlow, aligned, entries_of
+from .merging import add_arrays, add_gradients, cut_array, join_arrays
+from .nested_flow import aligned, entries_of, merge_nested
 from .wiring import Flow, Wiring
 
-# A nested value, and the number under which the backward pass keeps its gradient.
-_Numbered = tuple[Any, int]
-# Takes the gradients of what a step has made, and returns those of what it has used.
+# Takes the gradients of what a junction has made, and returns those of what it has used.
 _Reverse = Callable[..., Sequence[Any]]
+
+
+class _Way:
+    """The way back from one value, through the layers since the model's input or the last junction.
+
+    Attributes:
+        backwards: Those layers' backward functions, in the order in which they ran.
+        is_from_a_layer: Whether any layer comes before the first of them.
+    """
+
+    __slots__ = ("backwards", "is_from_a_layer")
+
+    def __init__(self, *, is_from_a_layer: bool) -> None:
+        self.backwards: list[Any] = []
+        self.is_from_a_layer = is_from_a_layer
+
+    @property
+    def has_a_layer(self) -> bool:
+        return self.is_from_a_layer or bool(self.backwards)
+
+    def backward(self, grads: Any) -> Any:
+        for backward in reversed(self.backwards):
+            grads = backward(grads)
+        return grads
+
+
+_Tracked = tuple[Any, _Way]
 
 
 def run_wiring(wiring: Wiring, X: Any, run: Pass) -> tuple[Any, Backward | None]:
     """Return the output, not yet copied, and its backward function if the pass records."""
     if not run.record:
         return _Running(run).walk(wiring, X), None
-    recording = _Recording(run)
-    Y, number = recording.walk(wiring, (X, 0))
-    return Y, lambda dY: recording.backward(number, dY)
+    recording, start = _Recording(run), _Way(is_from_a_layer=False)
+    Y, end = recording.walk(wiring, (X, start))
+    return Y, end.backward if end is start else functools.partial(recording.backward, start, end)
 
 
-class _Running(NestedFlow):
+class _Running(Flow[Any]):
     """Copies each value that waits, since a layer's next call may write to the array that it has returned."""
 
     def __init__(self, run: Pass) -> None:
-        super().__init__(lambda leaf, X: leaf.run(X, run)[0])
+        self._run = run
+
+    def run(self, leaf: Leaf, X: Any) -> Any:
+        return leaf.run(X, self._run)[0]
 
     def fork(self, X: Any, count: int) -> Sequence[Any]:
         return [detached_copy(X)] * count
@@ -46,62 +75,67 @@ class _Running(NestedFlow):
         first, *waiting = entries_of(X, count)
         return [first, *map(detached_copy, waiting)]
 
+    def pack(self, outputs: Sequence[Any]) -> Any:
+        return tuple(outputs)
 
-class _Recording(Flow[_Numbered]):
-    """Computes as `_Running` does, and lists the steps. They hold no values, so that those can be freed."""
+    def add(self, Y: Any, X: Any) -> Any:
+        return merge_nested([Y, X], lambda pair: add_arrays(*pair))
+
+    def join(self, outputs: Sequence[Any], axis: int) -> Any:
+        return merge_nested(outputs, lambda arrays: join_arrays(arrays, axis))
+
+
+class _Recording(Flow[_Tracked]):
+    """Computes as `_Running` does, and records the way back. That holds no values, so they can be freed."""
 
     def __init__(self, run: Pass) -> None:
         self._run = run
         self._arrays = _Running(run)
         self._wants_input_grads = run.input_grads
-        self._is_from_a_layer = [False]  # for each number
-        self._steps: list[tuple[Sequence[int], Sequence[int], _Reverse]] = []
+        # Each place where ways part or meet: the ways that end there, those that start, and its reverse.
+        self._junctions: list[tuple[list[_Way], list[_Way], _Reverse]] = []
 
-    def backward(self, output_number: int, dY: Any) -> Any:
-        grads = {output_number: dY}
-        for used, made, reverse in reversed(self._steps):
-            grads.update(zip(used, reverse(*map(grads.pop, made)), strict=True))
-        return grads[0]
+    def backward(self, start: _Way, end: _Way, dY: Any) -> Any:
+        grads = {end: dY}
+        for used, made, reverse in reversed(self._junctions):
+            made_grads = [way.backward(grads.pop(way)) for way in reversed(made)]
+            grads.update(zip(used, reverse(*reversed(made_grads)), strict=True))
+        return start.backward(grads[start])
 
-    def _record(self, used: Sequence[_Numbered], made: Sequence[Any], reverse: _Reverse) -> list[_Numbered]:
-        used_numbers = [number for _, number in used]
-        first = len(self._is_from_a_layer)
-        made_numbers = range(first, first + len(made))
-        is_from_a_layer = any(self._is_from_a_layer[number] for number in used_numbers)
-        self._is_from_a_layer += [is_from_a_layer] * len(made)
-        self._steps.append((used_numbers, made_numbers, reverse))
-        return list(zip(made, made_numbers, strict=True))
+    def _record(self, used: Sequence[_Tracked], made: Sequence[Any], reverse: _Reverse) -> list[_Tracked]:
+        ending = [way for _, way in used]
+        is_from_a_layer = any(way.has_a_layer for way in ending)
+        starting = [_Way(is_from_a_layer=is_from_a_layer) for _ in made]
+        self._junctions.append((ending, starting, reverse))
+        return list(zip(made, starting, strict=True))
 
-    def run(self, leaf: Leaf, X: _Numbered) -> _Numbered:
-        value, used = X
+    def run(self, leaf: Leaf, X: _Tracked) -> _Tracked:
+        value, way = X
         # An earlier layer needs this one's input gradient even if the caller needs none.
-        self._run.input_grads = self._wants_input_grads or self._is_from_a_layer[used]
-        backward: Any
+        self._run.input_grads = self._wants_input_grads or way.has_a_layer
         Y, backward = leaf.run(value, self._run)
-        made = len(self._is_from_a_layer)
-        self._is_from_a_layer.append(True)
-        self._steps.append(((used,), (made,), lambda dY: (backward(dY),)))
-        return Y, made
+        way.backwards.append(backward)
+        return Y, way
 
-    def fork(self, X: _Numbered, count: int) -> Sequence[_Numbered]:
-        value, number = X
-        structure, is_from_a_layer = flatten(value)[1], self._is_from_a_layer[number]
+    def fork(self, X: _Tracked, count: int) -> Sequence[_Tracked]:
+        value, way = X
+        structure, is_from_a_layer = flatten(value)[1], way.has_a_layer
 
         def reverse(*grads: Any) -> Sequence[Any]:
             return [_sum_of_gradients(structure, grads, is_from_a_layer)]
 
         return self._record([X], self._arrays.fork(value, count), reverse)
 
-    def keep(self, Y: _Numbered) -> _Numbered:
-        value, number = Y
-        return self._arrays.keep(value), number
+    def keep(self, Y: _Tracked) -> _Tracked:
+        value, way = Y
+        return self._arrays.keep(value), way
 
-    def unpack(self, X: _Numbered, count: int) -> Sequence[_Numbered]:
+    def unpack(self, X: _Tracked, count: int) -> Sequence[_Tracked]:
         value, _ = X
         pack = ArgsKwargs if isinstance(value, ArgsKwargs) else tuple
         return self._record([X], self._arrays.unpack(value, count), lambda *grads: [pack(grads)])
 
-    def pack(self, outputs: Sequence[_Numbered]) -> _Numbered:
+    def pack(self, outputs: Sequence[_Tracked]) -> _Tracked:
         values = tuple(value for value, _ in outputs)
         like_values = [Caller(value) for value in values]
 
@@ -112,7 +146,7 @@ class _Recording(Flow[_Numbered]):
 
         return self._record(outputs, [values], reverse)[0]
 
-    def add(self, Y: _Numbered, X: _Numbered) -> _Numbered:
+    def add(self, Y: _Tracked, X: _Tracked) -> _Tracked:
         total = self._arrays.add(Y[0], X[0])
         like_total, structures = Caller(total), [flatten(value)[1] for value, _ in (Y, X)]
 
@@ -121,7 +155,7 @@ class _Recording(Flow[_Numbered]):
 
         return self._record([Y, X], [total], reverse)[0]
 
-    def join(self, outputs: Sequence[_Numbered], axis: int) -> _Numbered:
+    def join(self, outputs: Sequence[_Tracked], axis: int) -> _Tracked:
         values = [value for value, _ in outputs]
         joined = self._arrays.join(values, axis)
         like_joined, (groups, structures) = Caller(joined), aligned(values)

@@ -5,25 +5,29 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._graph import lower
 from .._graph import operations as op
 from .._graph.data import Graph, Value
 from .._graph.definition import same_length
 from .._graph.sizes import Length
 from .._graph.tracer import Tracer
+from .._kernel.arrays import DType, is_float
 from .._kernel.convert import export, export_named, export_tree
 from .._kernel.errors import TranslationError, type_name
 from .._kernel.tree import Structure, constants_of, flatten, show_path
 from .._training.caller import detached_copy
-from .._training.layer_pass import admit_inputs
+from .._training.layer_pass import admit_inputs, input_dtypes
 from .._training.layer_set import Index, arrays_of
 from .._training.model_pass import Pass
 from .._training.snapshots import Snapshot, differing
 from .leaf import Leaf
-from .merging import add_arrays, join_arrays
+from .merging import add_arrays, join_arrays, promoted
 from .model import Internals
 from .nested_flow import NestedFlow
 from .python_state import PythonState
+from .wiring import Wiring, leaves_of, stages_of
 
 
 class Trace(NamedTuple):
@@ -39,6 +43,24 @@ class _Traced(NamedTuple):
 
     sample: Any
     value: Value
+
+
+def sample_dtypes(wiring: Wiring, given: list[DType]) -> list[DType]:
+    """Return the dtypes of a graph's inputs, to which every call is cast.
+
+    Floats take the dtype of the first layer that has weights, as they would on reaching it. If the model
+    branches before that, an input may also reach other layers or a sum, so it is wide enough for them all.
+    """
+    for stage in stages_of(wiring):
+        placements = [leaf.layer.hooks.get_placement(leaf.layer.handle) for leaf in leaves_of(stage)]
+        of_weights = [dtype for placement in placements for dtype in placement.dtypes]
+        if of_weights and isinstance(stage, Leaf):
+            return input_dtypes(given, placements[0])
+        if of_weights:
+            # float64 is NumPy's default, and some hosts lack it, so it stays only where weights have it.
+            narrowed = [np.dtype(np.float32) if dtype == np.float64 else dtype for dtype in given]
+            return [promoted([dtype, *of_weights]) if is_float(dtype) else dtype for dtype in narrowed]
+    return given
 
 
 def trace_model(

@@ -67,7 +67,7 @@ class Flow(abc.ABC, Generic[Data]):
             return self.run(wiring, X)
         if wiring.kind == "chain":
             for part in wiring.parts:
-                X = self.walk(part, X)
+                X = self.run(part, X) if type(part) is Leaf else self.walk(part, X)  # saves a call
             return X
         if wiring.kind == "residual":
             X, skipped = self.fork(X, 2)

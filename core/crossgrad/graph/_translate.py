@@ -12,7 +12,6 @@ import numpy as np
 from .._graph.simplify import simplify
 from .._graph.sizes import Condition, Size, without_implied
 from .._kernel.arrays import NDArray, on_cpu
-from .._kernel.contract import Placement
 from .._kernel.convert import admit, export_tree, numpy_copies
 from .._kernel.discovery import get_framework, require_host_name
 from .._kernel.errors import ArgumentTypeError, ConversionError, TranslationError, type_name, with_context
@@ -20,8 +19,7 @@ from .._kernel.framework import Framework
 from .._kernel.loading import hooks_of
 from .._kernel.tree import Structure, flatten
 from .._models.model import Internals, Model, as_model
-from .._models.tracing import Trace, trace_model
-from .._training.layer_pass import input_dtypes
+from .._models.tracing import Trace, sample_dtypes, trace_model
 from .._training.layer_set import arrays_of
 from ._cases import Case, Freedom, Symbols
 from ._checker import Checker, Witness
@@ -111,14 +109,11 @@ class _Translation:
         self._limits: dict[str, None] = {}
 
     def _as_case(self, X: Any) -> Case:
-        """Floats take the dtype of the first layer that has weights, as they would on reaching it."""
         arrays, structure = flatten(X)
         if not arrays:
             raise ArgumentTypeError(f"a sample must be an array or hold some, and this is a {type_name(X)}")
         exported = export_tree(arrays, structure, "X")
-        placements = (layer.hooks.get_placement(layer.handle) for _, layer in self._model.layers)
-        placement = next((each for each in placements if each.dtypes), Placement())
-        dtypes = input_dtypes([x.dtype for x in exported], placement)
+        dtypes = sample_dtypes(self._model.wiring, [x.dtype for x in exported])
         copies = [np.array(on_cpu(x), dtype, order="C") for x, dtype in zip(exported, dtypes, strict=True)]
         return Case(copies, structure, is_sample=True)
 

@@ -50,12 +50,13 @@ def train(model, optimizer, steps=3):
     ("factory", "X"),
     [
         ("plain_guests:mlp", sample(8, 4)),
+        ("plain_guests:branching", sample(8, 4)),
         ("plain_guests:subclassed", sample(8, 4)),
         ("plain_guests:text_reader", ["some text", "and a little more"]),
         pytest.param("torch_guests:tied_chain", sample(8, 4), marks=with_torch),
         pytest.param("torch_guests:renormalizing", np.array([0, 3, 3]), marks=with_torch),
     ],
-    ids=["chain", "subclass", "converter", "tied weights", "forward changes a weight"],
+    ids=["chain", "branches", "subclass", "converter", "tied weights", "forward changes a weight"],
 )
 def test_it_trains_as_without_isolation(twins, factory, X):
     isolated, plain = twins(factory, X)
@@ -76,6 +77,15 @@ def test_clipping_spans_the_whole_chain(twins):
     isolated, plain = twins("plain_guests:mlp", sample(8, 4))
     head = cg.Linear(2, n_in=3)
     models = cg.chain(isolated, head), cg.chain(plain, head.copy())
+    for model in models:
+        train(model, cg.SGD(1.0, max_grad_norm=0.01))
+    assert_same(*models, 1e-7)
+
+
+def test_an_isolated_layer_is_a_branch_like_any_other(twins):
+    isolated, plain = twins("plain_guests:mlp", sample(8, 4))
+    head = cg.Linear(1, n_in=4)
+    models = cg.residual(cg.concatenate(isolated, head)), cg.residual(cg.concatenate(plain, head.copy()))
     for model in models:
         train(model, cg.SGD(1.0, max_grad_norm=0.01))
     assert_same(*models, 1e-7)

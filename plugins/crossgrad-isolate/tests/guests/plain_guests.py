@@ -81,6 +81,11 @@ def mlp(width=5, n_out=3, rate=0.0):
     return cg.chain(cg.Linear(width), cg.Relu(), cg.Dropout(rate), cg.Linear(n_out))
 
 
+def branching():
+    towers = cg.parallel(cg.concatenate(cg.Linear(2), cg.Linear(1)), cg.Linear(3))
+    return cg.chain(cg.branch(cg.residual(cg.Linear()), cg.Relu()), towers)
+
+
 def linear(n_out=None, n_in=None):
     return cg.Linear(n_out, n_in=n_in)
 

@@ -37,6 +37,7 @@ nav:
   - Start here: index.md
   - Guides:
       - training.md
+      - branches.md
       - Embedding:
           - embedding/index.md
           - embedding/torch.md

@@ -57,6 +57,12 @@ def test_the_controller_learns_to_raise_the_pendulum(run):
     assert Path("pendulum.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.needs("torch", "tensorflow", "sklearn", "tqdm")
+def test_the_towers_learn_to_match_halves(run):
+    figures = run("two_towers", 150)
+    assert figures["matched before training"] < 0.15 < 0.4 < figures["matched after training"]
+
+
 @pytest.mark.needs("torch", "mxnet", "tqdm")
 def test_the_lstm_learns_a_class_added_halfway(run):
     figures = run("lstm_with_gluon_head", 400)

@@ -8,6 +8,8 @@ import pytest
 from support.networks import dense, dense_weights, needing
 
 import crossgrad as cg
+from crossgrad._kernel.discovery import get_framework
+from crossgrad._kernel.loading import hooks_of
 from crossgrad.driver import Driver
 from crossgrad.plugin import Wanted, Widths, numpy_dtype
 
@@ -270,6 +272,15 @@ class TestInEachFramework:
                 layer = cg.chain(function(lambda x: X), layer)
             alone = cg.chain(layer).predict(x)
             np.testing.assert_array_equal(cg.residual(layer).predict(x), x.astype(dtype) + alone, strict=True)
+
+
+@pytest.mark.needs("torch")
+def test_arrays_of_a_plugin_without_portable_operations_are_joined_too(monkeypatch):
+    monkeypatch.delitem(hooks_of(get_framework("torch")).implemented, "array_ops")
+    model = cg.concatenate(function(lambda x: 2 * x, "torch"), function(lambda x: x[:, :1], "torch"))
+    Y, backprop = model.begin_update(X)
+    np.testing.assert_equal(Y, np.hstack([2 * X, X[:, :1]]))
+    np.testing.assert_equal(backprop(np.ones_like(Y))[0], [3, 2, 2, 2])
 
 
 def test_two_kinds_of_half_precision_are_joined_in_float32():

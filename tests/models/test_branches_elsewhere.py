@@ -27,16 +27,16 @@ def linear(n_in, n_out, seed):
     return model
 
 
-def all_four():
+def all_four(framework="torch"):
     """Return a model with every combinator, from width 4 to width 4. It uses one layer twice."""
-    shared, wide = (as_model(dense("torch", *dense_weights(4, n_out, n_out))) for n_out in (4, 3))
+    shared, wide = (as_model(dense(framework, *dense_weights(4, n_out, n_out))) for n_out in (4, 3))
     narrow, product = linear(4, 1, 0), cg.wrap(operator.mul, framework="torch")
     towers = cg.parallel(cg.concatenate(wide, narrow), shared)
     return cg.chain(cg.branch(cg.residual(shared), cg.Relu()), towers, product)
 
 
 def in_torch_alone():
-    """Return what `all_four` does as one torch module, with its weights in the same order."""
+    """Return what `all_four` does as one torch module."""
     import torch
 
     class Twin(torch.nn.Module):
@@ -55,16 +55,16 @@ def in_torch_alone():
 @pytest.mark.needs("torch")
 @pytest.mark.parametrize("host", list(map(needing, hosts.HOSTS)))
 def test_a_host_trains_a_tree_as_torch_alone_does(host):
+    """The sums and joins are in the host's own framework, where its tracing could get hold of them."""
     before, after = dense_weights(3, 4, 7), dense_weights(4, 2, 8)
     batches = [(normal(5, 3) + step, normal(5, 2)) for step in range(3)]
-    model, twin = all_four(), in_torch_alone()
+    model, twin = all_four(host), in_torch_alone()
     losses, outer, _ = hosts.train(host, model, before, after, batches, lr=0.2)
     expected_losses, expected_outer = hosts._train_torch(twin, before, after, batches, 0.2, calls=1)
     np.testing.assert_allclose(losses, expected_losses, atol=1e-5)
-    found = [*outer, *model.get_params().values()]
-    expected = [*expected_outer, *[weight.detach() for weight in twin.parameters()]]
-    for ours, theirs in zip(found, expected, strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    for found, expected in zip(outer, expected_outer, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+    np.testing.assert_allclose(model.predict(normal(5, 4)), cg.wrap(twin).predict(normal(5, 4)), atol=1e-5)
 
 
 @pytest.mark.needs("torch")

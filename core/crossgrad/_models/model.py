@@ -185,7 +185,7 @@ class Model:
 
     def _wiring(self, prefix: str = "") -> Wiring:
         """Return the wrapped models, and how they are connected."""
-        run = functools.partial(self._run_as_part, prefix=prefix)
+        run = functools.partial(self._run_as_part, prefix)
         converters = self.convert_inputs, self.convert_outputs
         has_converters = converters != (default_convert_inputs, default_convert_outputs)
         is_overridden = (type(self).predict, type(self).begin_update) != (Model.predict, Model.begin_update)
@@ -222,7 +222,7 @@ class Model:
             return run_layer(self._layer, X, run, prefix)
         return run_converted(self._layer, before, after, X, run, prefix)
 
-    def _run_as_part(self, X: Any, run: Pass, prefix: str) -> tuple[Any, Backward | None]:
+    def _run_as_part(self, prefix: str, X: Any, run: Pass) -> tuple[Any, Backward | None]:
         """Like `_run`, but go through `predict` or `begin_update` if a subclass overrides it."""
         if run.record and type(self).begin_update is not Model.begin_update:
             return self._run_own_begin_update(X, run, prefix)
@@ -489,7 +489,7 @@ class Internals:
     def __init__(self, model: Model) -> None:
         self.layers = model._layer_set
         self._model = model
-        self.run = functools.partial(model._run_as_part, prefix="")
+        self.run = functools.partial(model._run_as_part, "")
 
     @property
     def wiring(self) -> Wiring:

@@ -52,10 +52,10 @@ def load(layers: LayerSet, source: Source, optimizer: Optimizer | None, strict: 
         source.check_unchanged()
         if problems:  # inside the block, since a filter may turn it into an error
             message = f"Loaded only part of {what}. Left out:{bulleted(problems)}"
-            warnings.warn(message, CrossgradWarning, stacklevel=4)
+            warnings.warn(message, CrossgradWarning, stacklevel=5)
         if rounded := _rounded(source, pairs):
             message = f"Rounded weights of {what} to the model's narrower dtype: {names(rounded)}"
-            warnings.warn(message, CrossgradWarning, stacklevel=4)
+            warnings.warn(message, CrossgradWarning, stacklevel=5)
     layers.clear_grads()
 
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from .._kernel.arrays import NDArray
 from .._kernel.convert import admit, to_numpy
-from .._training.interrupts import delays_interrupts, uninterrupted
+from .._training.interrupts import uninterrupted
 from .._training.layer import WrappedLayer
 from .container import TensorType
 from .reader import bytes_of, empty
@@ -43,7 +43,6 @@ def adopt(layer: WrappedLayer, arrays: Mapping[str, NDArray], device: str) -> di
     return dict(zip(arrays, admitted, strict=True))
 
 
-@delays_interrupts
 def assign(layer: WrappedLayer, readers: Readers) -> None:
     """Load arrays through the `deserialize` hook, a few at a time."""
     device = layer.device

@@ -324,16 +324,19 @@ class Model:
         """Drop the summed gradients without a step."""
         self._layer_set.clear_grads()
 
+    @delays_interrupts
     def get_params(self) -> dict[str, NDArray]:
         """Return a NumPy copy of every weight, frozen ones too. A tied weight has its first name only."""
         with self._layer_set.pull_from_hosts().locked():
             return numpy_copies(arrays_of(self._layer_set.index().params))
 
+    @delays_interrupts
     def get_state(self) -> dict[str, NDArray]:
         """Return a NumPy copy of every variable that is no weight, such as running statistics."""
         with self._layer_set.pull_from_hosts().locked():
             return numpy_copies(arrays_of(self._layer_set.index().state))
 
+    @delays_interrupts
     def get_grads(self) -> dict[str, NDArray]:
         """Return a NumPy copy of each weight's summed gradient: zeros for a weight that has none."""
         return self._layer_set.copy_grads()
@@ -371,6 +374,7 @@ class Model:
 
     # The checkpoint package is imported on first use, to keep `import crossgrad` quick.
 
+    @delays_interrupts
     def to_bytes(self, *, optimizer: Optimizer | None = None) -> bytes:
         """Return a checkpoint: weights and state, and with `optimizer` all that an exact resume needs.
 
@@ -385,6 +389,7 @@ class Model:
 
         return to_bytes(self._layer_set, optimizer)
 
+    @delays_interrupts
     def to_disk(
         self,
         path: str | os.PathLike[str],
@@ -400,6 +405,7 @@ class Model:
 
         to_disk(self._layer_set, path, optimizer, format)
 
+    @delays_interrupts
     def from_bytes(self, data: bytes, *, optimizer: Optimizer | None = None, strict: bool = True) -> Self:
         """Load a checkpoint into this model and optimizer, and return the model. See `from_disk`."""
         from .._checkpoint import from_bytes
@@ -407,6 +413,7 @@ class Model:
         from_bytes(self._layer_set, data, optimizer, strict)
         return self
 
+    @delays_interrupts
     def from_disk(
         self, path: str | os.PathLike[str], *, optimizer: Optimizer | None = None, strict: bool = True
     ) -> Self:
@@ -448,6 +455,7 @@ class Model:
         resize_wiring(self._wiring(), side, checked_count("n", n))
         return self
 
+    @delays_interrupts
     def copy(self) -> Self:
         """Return a model with its own copy of the weights and state, and no gradients or optimizer state."""
         try:

@@ -7,6 +7,7 @@ signal back does, for every plugin alike.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import signal
@@ -16,7 +17,7 @@ import time
 # The public functions of these names look each handler up in an enum, which takes 10 µs for each call held.
 from _signal import SIGINT, getsignal  # type: ignore[import-not-found]
 from _signal import signal as set_handler
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
@@ -57,6 +58,15 @@ class _Holder:
             self.stop_timer()
             self.handler(number, frame)
 
+    @contextlib.contextmanager
+    def waiting_patiently(self) -> Iterator[None]:
+        """Protect a part of the call, such as undoing a load, to its end."""
+        was_patient, self.is_patient = self.is_patient, True
+        try:
+            yield
+        finally:
+            self.is_patient = was_patient
+
     def stop_timer(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
@@ -70,10 +80,13 @@ def _interrupt_main_thread() -> None:
 
 
 def held(function: Callable[Arguments, Result], is_patient: bool = False) -> Callable[Arguments, Result]:
-    """Return a function that Ctrl-C waits for. Of several such calls, the outermost decides for how long."""
+    """Return a function that Ctrl-C waits for. Among nested calls, it waits for the outermost."""
 
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         handler = getsignal(SIGINT)
+        if type(handler) is _Holder and is_patient and threading.current_thread() is threading.main_thread():
+            with handler.waiting_patiently():
+                return function(*args, **kwargs)
         if type(handler) is _Holder or not callable(handler):
             return function(*args, **kwargs)
         holder = _Holder()

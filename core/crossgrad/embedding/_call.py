@@ -14,6 +14,7 @@ from .._kernel.errors import ShapeError, StateError
 from .._kernel.tree import Structure
 from .._models.flat_pass import FlatPass
 from .._models.model import Internals
+from .._training.interrupts import delays_interrupts
 from .._training.layer import WrappedLayer
 from .._training.layer_set import ByLayer
 from .._training.snapshots import RandomSnapshot, read_variables
@@ -146,6 +147,7 @@ class Call:
         self.guest.notice_writes()
         return any(layer.changed_since(self._started_at) for layer in self._layers.prefixes)
 
+    @delays_interrupts
     def backward(
         self, grads: Sequence[Any], inputs: Sequence[Any] = (), values: Mapping[str, Any] | None = None
     ) -> Gradients:

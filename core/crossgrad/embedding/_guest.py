@@ -20,6 +20,7 @@ from .._kernel.errors import CrossgradError, ShapeError, StateError, with_contex
 from .._kernel.tree import Structure
 from .._models.model import Internals, Model
 from .._models.widths import outer_widths
+from .._training.interrupts import delays_interrupts
 from .._training.layer import WrappedLayer
 from .._training.layer_set import ByLayer, Entry, Index, arrays_of
 from .._training.snapshots import write_differing
@@ -297,6 +298,7 @@ class Guest:
         for link in self._all_links():
             link.notice_writes()
 
+    @delays_interrupts
     def sync(self, values: Mapping[str, Any] | None = None) -> None:
         """Bring the host's values into the model: those of its variables, or the given ones."""
         if values is not None:
@@ -356,6 +358,7 @@ class Guest:
             del arrays[:count]
         return adopted
 
+    @delays_interrupts
     def forward(
         self,
         inputs: Sequence[Any],

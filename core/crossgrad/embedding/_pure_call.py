@@ -9,6 +9,7 @@ import numpy as np
 
 from .._kernel.arrays import NDArray, on_cpu
 from .._kernel.convert import export_named, numpy_copies
+from .._training.interrupts import delays_interrupts
 from ._call import Call, Gradients
 from ._loan import Loan
 from ._values import by_layer
@@ -62,6 +63,7 @@ class PureCall(Call):
     def _is_stale(self) -> bool:
         return False
 
+    @delays_interrupts
     def backward(
         self, grads: Sequence[Any], inputs: Sequence[Any] = (), values: Mapping[str, Any] | None = None
     ) -> Gradients:

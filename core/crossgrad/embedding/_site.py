@@ -11,6 +11,7 @@ from .._kernel.cache import BoundedCache
 from .._kernel.contract import Spec, Wanted
 from .._kernel.errors import NotSupportedError, StateError
 from .._kernel.tree import Structure
+from .._training.interrupts import delays_interrupts
 from ._call import Call
 from ._guest import Guest
 from ._pure_call import PureCall
@@ -101,6 +102,7 @@ class Site:
             return []
         return list(dict.fromkeys([*self.constrained, *self._signature().written]))
 
+    @delays_interrupts
     def forward(
         self, inputs: Sequence[Any], values: Mapping[str, Any], seed: int | None = None
     ) -> tuple[int, list[NDArray], dict[str, NDArray]]:
@@ -160,6 +162,7 @@ class Site:
         call.constrained = self.constrained
         return call
 
+    @delays_interrupts
     def backward(
         self,
         token: int,

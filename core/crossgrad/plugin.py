@@ -40,6 +40,7 @@ from ._models.trace_guard import PythonParts, TraceGuard
 from ._models.watched_values import Reach, Untraceable
 from ._old_paths import keep_old_paths
 from ._training.arrangement import Arrangement, Conversion
+from ._training.forks import refuse_after_fork
 from ._training.function_state import FunctionState, Requests
 from ._training.penalties import counts_now
 from .driver import Driver
@@ -101,6 +102,7 @@ __all__ = [
     "on_host",
     "overlay",
     "private_api",
+    "refuse_after_fork",
     "suggest",
     "to_numpy",
     "type_name",

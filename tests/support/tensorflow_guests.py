@@ -3,6 +3,7 @@
 Dropout comes last, so its mask can be read from the output and given to a reference that draws nothing.
 """
 
+import functools
 import importlib
 import tempfile
 
@@ -60,11 +61,10 @@ def _initial(seed):
 
 
 class Network(tf.Module):
-    def __init__(self, seed=0, rate=RATE):
-        params, state = _initial(seed)
+    def __init__(self):
+        params, state = _initial(seed=0)
         self.params = {name: tf.Variable(value) for name, value in params.items()}
         self.state = {name: tf.Variable(value, trainable=False) for name, value in state.items()}
-        self.rate = rate
 
     @tf.function
     def __call__(self, x, training=False):
@@ -73,27 +73,42 @@ class Network(tf.Module):
             return y
         for name, value in state.items():
             self.state[name].assign(value)
-        return tf.nn.dropout(y, self.rate)
+        return tf.nn.dropout(y, RATE)
 
 
-def _function(seed, rate, **options):
+def _function(seed, **options):
     import keras
 
     def with_dropout(params, state, x, training):
         y, state = apply(params, state, x, training)
-        return keras.random.dropout(y, rate) if training else y, state
+        return keras.random.dropout(y, RATE) if training else y, state
 
     params, state = _initial(seed)
     return cg.wrap(with_dropout, framework="tensorflow", params=params, state=state, **options)
 
 
-def wrapped(kind, seed=0, rate=RATE, **options):
-    if kind == "function":
-        return _function(seed, rate, **options)
+@functools.cache
+def _saved_once(kind):
+    folder = tempfile.TemporaryDirectory()
     if kind == "saved module":
-        return cg.wrap(saved_module(Network(seed, rate), tf.TensorSpec((None, WIDTH))), **options)
-    network = keras_network("tf_keras", seed, rate)
-    return cg.wrap(network if kind == "tf_keras" else reloaded(network), **options)
+        network = Network()
+        for training in (False, True):
+            network.__call__.get_concrete_function(tf.TensorSpec((None, WIDTH)), training=training)
+    else:
+        network = keras_network("tf_keras")
+    tf.saved_model.save(network, folder.name)
+    return folder
+
+
+def wrapped(kind, seed=0, **options):
+    if kind == "function":
+        return _function(seed, **options)
+    if kind == "tf_keras":
+        return cg.wrap(keras_network("tf_keras", seed), **options)
+    loaded = tf.saved_model.load(_saved_once(kind).name)
+    kernel = loaded.params["kernel"] if kind == "saved module" else loaded.variables[0]
+    kernel.assign(normal(WIDTH, WIDTH, seed=seed))
+    return cg.wrap(loaded, **options)
 
 
 class Reference:

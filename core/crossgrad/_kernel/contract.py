@@ -25,9 +25,11 @@ class Handle:
         params: The function's weights, nested as the user gave them, or None.
         function_state: Its state, likewise. Only a handle from `adapt_with_state` has any.
         hides_losses: Set it if `backward` may add a loss that `own_loss` does not report.
+        why_no_mixed_precision: Set it to the reason if this model cannot use it, though its plugin can.
     """
 
     hides_losses = False
+    why_no_mixed_precision: str | None = None
     function_state: Any = None
 
     def __init__(self, native: Any, params: Any = None) -> None:

@@ -32,6 +32,11 @@ def hooks_of(framework: Framework) -> Hooks:
     return _loaded.get(framework) or _load(framework)
 
 
+def loaded_hooks(framework: Framework) -> Hooks | None:
+    """Return a framework's hooks if they have been loaded."""
+    return _loaded.get(framework)
+
+
 def seed_later_frameworks(value: int) -> None:
     """Have each framework that loads from now on seeded with `value`."""
     global _seed_for_later_frameworks

@@ -21,6 +21,8 @@ def make_layer(
             f"the {owner.name} plugin cannot compute in mixed precision. Wrap this layer without it; "
             "other layers of a chain can still use it."
         )
+    if options.mixed_precision and (reason := getattr(handle, "why_no_mixed_precision", None)):
+        raise NotSupportedError(f"this model cannot be wrapped with mixed precision: {reason}.")
     default_name = getattr(native, "__name__", None)
     return WrappedLayer(owner, handle, str(name or default_name or type(native).__name__), options)
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import sys
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -184,3 +185,9 @@ def vary_over(axes: frozenset[Any], arrays: Sequence[Any]) -> list[Any]:
         mark = _find("jax.lax.pvary", "call an embedded model under shard_map")
     missing = [tuple(sorted(axes - _varying_axes_of(array), key=str)) for array in arrays]
     return [mark(array, names) if names else array for array, names in zip(arrays, missing, strict=True)]
+
+
+def has_started() -> bool:
+    """Return whether JAX has made its back ends, with their threads. If it does not say, it may have."""
+    ask = getattr(sys.modules.get("jax._src.xla_bridge"), "backends_are_initialized", None)
+    return ask is None or ask()

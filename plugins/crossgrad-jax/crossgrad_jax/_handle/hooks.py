@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from crossgrad.plugin import Compile, Placement, Variables, hookimpl, wrapper_for
+from crossgrad.plugin import Compile, Placement, Variables, hookimpl, refuse_after_fork, wrapper_for
 
-from .._compat.jax import outside_traces
+from .._compat.jax import has_started, outside_traces
 from .bare_apply import warn_of_bare_apply
 from .base import JaxHandle, Requests
 from .function import FunctionHandle, StatefulHandle
 from .keys import new_generator
+
+refuse_after_fork("jax", has_started)
 
 if TYPE_CHECKING:
     from crossgrad.embedding import Guest

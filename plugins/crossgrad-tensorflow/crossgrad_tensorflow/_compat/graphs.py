@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from crossgrad.plugin import missing_api, private_api
 
-from .lookup import private_attribute, private_function, require_attributes
+from .lookup import optional_api, private_attribute, private_function, require_attributes
 
 _TFE = "tensorflow.python.pywrap_tfe"
 _TRACING = "run a model as a graph"
@@ -102,3 +102,9 @@ def operation_types(graph: tf.Graph) -> set[str]:
         functions = graph.as_graph_def().library.function  # public, but it copies every constant
     nested = {node.op for function in functions for node in function.node_def}
     return nested | {operation.type for operation in graph.get_operations()}
+
+
+def has_started() -> bool:
+    """Return whether TensorFlow has made its runtime, with its threads. If it does not say, it may have."""
+    get_context = optional_api(tf, "tensorflow.python.eager.context.context")
+    return get_context is None or getattr(get_context(), "_initialized", True)

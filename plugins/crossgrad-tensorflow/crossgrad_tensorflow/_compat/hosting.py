@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
 from typing import Any, NoReturn
@@ -9,6 +10,7 @@ from typing import Any, NoReturn
 import keras
 import tensorflow as tf
 
+from . import keras2
 from .lookup import private_attribute, private_function, require_attributes
 
 _PURPOSE = "embed a model in TensorFlow"
@@ -108,6 +110,13 @@ class HostLayer(keras.layers.Layer):  # type: ignore[misc]
         super().__init__(**kwargs)
         require_attributes(keras, self, ["_allow_non_tensor_positional_args"], _PURPOSE)
         self._allow_non_tensor_positional_args = True
+
+    @property
+    def _keras_history(self) -> NoReturn:
+        """A `Sequential` asks for this first. That of tf_keras would then say that this is no Layer."""
+        if keras2.is_own_code(sys._getframe(1)):
+            raise keras2.not_a_host(self.name)
+        raise AttributeError("_keras_history")
 
     def optional_checkpoint_state(self) -> tf.Variable:
         """Return a variable that checkpoints hold, and that one without it leaves alone.

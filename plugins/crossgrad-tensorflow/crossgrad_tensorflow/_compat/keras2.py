@@ -5,14 +5,17 @@ Nothing here imports it. One of its objects can exist only once the user has.
 
 import collections
 import contextlib
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
+from types import FrameType
 from typing import Any
 
 import tensorflow as tf
 
+from crossgrad import NotSupportedError
 from crossgrad.plugin import private_api
 
 from .lookup import private_attribute, require_attributes
@@ -42,6 +45,7 @@ def _module() -> Any:
     return sys.modules.get("tf_keras")
 
 
+@functools.cache
 def _api(name: str, purpose: str) -> Any:
     return private_api(_module(), f"tf_keras.src.{name}", purpose)
 
@@ -187,6 +191,37 @@ def running(drawers: Iterable[Any]) -> Iterator[None]:
             vars(drawer)["_rng_type"] = _HIDDEN
 
 
+# As a host, which tf_keras cannot be
+
+
+def not_a_host(name: str) -> NotSupportedError:
+    return NotSupportedError(
+        f"{name!r} is a Keras 3 layer, and a tf_keras (Keras 2) model would not train it. Build the model "
+        "with `import keras`, since TF_USE_LEGACY_KERAS=1 makes tf.keras mean tf_keras. Its tf_keras parts "
+        "can be guests: cg.embed(part, 'tensorflow')."
+    )
+
+
+def refuse_as_host(layer: Any, inputs: Any) -> None:
+    """Raise if tf_keras is building a model with this Keras 3 layer, or training one. Inference is right."""
+    if _module() is None:
+        return
+    purpose = "refuse tf_keras as a host"
+    context = _api("engine.base_layer_utils.call_context", purpose)()
+    is_training = context.in_call and (context.training or (_any_tape_is_open() and layer.trainable_weights))
+    symbolic = _api("engine.keras_tensor.KerasTensor", purpose)
+    if is_training or any(isinstance(x, symbolic) for x in tf.nest.flatten(inputs)):
+        raise not_a_host(layer.name)
+
+
+def _any_tape_is_open() -> bool:
+    return private_api(tf, "tensorflow.python.eager.record.could_possibly_record", "notice training")()
+
+
+def is_own_code(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith("tf_keras.")
+
+
 # Copying and moving
 
 
@@ -210,6 +245,7 @@ def fill_copies(originals: Sequence[Any], memo: dict[int, Any]) -> None:
         # A layer's state leaves out its locks and caches, and `__setstate__` makes new ones.
         state = original.__getstate__()
         state.update((name, None) for name in (*_COMPILED_FUNCTIONS, "_checkpoint") if name in state)
+        state["_losses"] = []  # symbolic tensors, left over from building a functional model
         copy.__setstate__(deepcopy(state, memo))
 
 

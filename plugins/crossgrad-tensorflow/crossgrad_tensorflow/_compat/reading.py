@@ -1,6 +1,7 @@
 """Reading a traced function: the functions that it calls, and the gradients that it declares."""
 
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -57,14 +58,46 @@ class CustomGradient(NamedTuple):
     kind: Literal["silu", "recomputed"] | None
 
 
+def _gradient_function(operation: tf.Operation) -> Callable[..., Any]:
+    return private_api(tf, "tensorflow.python.framework.ops.get_gradient_function", _PURPOSE)(operation)
+
+
+def saved_gradient_of(operation: tf.Operation) -> Any:
+    """Return the concrete function of a custom gradient that was loaded from a SavedModel, or None."""
+    try:
+        return inspect.getclosurevars(_gradient_function(operation)).nonlocals.get("func")
+    except (LookupError, TypeError):  # it was not saved, or is not a plain function
+        return None
+
+
+def _loaded_gradient(operation: tf.Operation, saved: Any) -> CustomGradient:
+    """It takes a gradient for each output of the `IdentityN`, and returns None for each of the results."""
+    count = len(list(itertools.takewhile(lambda grad: grad is None, saved.structured_outputs)))
+    others = [None] * (len(operation.outputs) - count)
+    return CustomGradient(
+        count, lambda *grads: _gradient_function(operation)(operation, *grads, *others), None
+    )
+
+
+def is_accumulator(operation: tf.Operation) -> bool:
+    """Return whether it only keeps a loop's values for the backward pass.
+
+    Differentiating a loop adds such operations for good, and a loaded function cannot be traced anew.
+    """
+    is_start = operation.type == "EmptyTensorList" and "accumulator" in operation.name
+    is_step = operation.type == "TensorListPushBack" and "accumulator" in operation.inputs[0].name
+    return is_start or is_step
+
+
 def custom_gradient_of(operation: tf.Operation) -> CustomGradient | None:
-    """Return None unless `tf.custom_gradient` made this operation, in this process."""
+    """Return None unless `tf.custom_gradient` made this operation."""
     name = gradient_name(operation)
     if name is None or not name.startswith(_CUSTOM_PREFIX):
         return None
-    lookup = private_api(tf, "tensorflow.python.framework.ops.get_gradient_function", _PURPOSE)
+    if (saved := saved_gradient_of(operation)) is not None:
+        return _loaded_gradient(operation, saved)
     try:
-        backward = inspect.getclosurevars(lookup(operation)).nonlocals["tape_grad_fn"]
+        backward = inspect.getclosurevars(_gradient_function(operation)).nonlocals["tape_grad_fn"]
         enclosed = inspect.getclosurevars(backward).nonlocals
         count, given = enclosed["flat_result_len"], enclosed["grad_fn"]
     except (LookupError, TypeError) as error:

@@ -1,7 +1,6 @@
 """Runs a finished graph with some of its operations replaced. Nothing public edits a function's graph."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from crossgrad.plugin import private_api
 
 from .interception import intercepting
 from .lookup import private_attribute
-from .reading import called_graph, gradient_name
+from .reading import called_graph, gradient_name, saved_gradient_of
 
 _PURPOSE = "control the random draws of a SavedModel"
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
@@ -73,15 +72,30 @@ def packed(concrete: Any, outputs: list[tf.Tensor]) -> Any:
     return private_attribute(tf, concrete.function_type, "pack_output", _PURPOSE)(outputs)
 
 
+def _in_order(graph: Any) -> Iterator[tf.Operation]:
+    """Yield a graph's operations as they were made, but each after those that it reads.
+
+    Differentiating a loop gives it further inputs, which are made after it.
+    """
+    done = {parameter.op.name for parameter in graph.inputs}
+    waiting = graph.get_operations()[::-1]
+    while waiting:
+        operation = waiting[-1]
+        if earlier := [tensor.op for tensor in operation.inputs if tensor.op.name not in done]:
+            waiting += earlier
+            continue
+        waiting.pop()
+        if operation.name not in done and operation.type != "NoOp":
+            done.add(operation.name)
+            yield operation
+
+
 def _replay(
     graph: Any, inputs: Sequence[tf.Tensor], output_count: int, types: Sequence[str], substitute: Substitute
 ) -> list[tf.Tensor]:
     """Add a graph's operations to the one being traced, which orders their effects as they were made."""
     values = {parameter.name: tensor for parameter, tensor in zip(graph.inputs, inputs, strict=True)}
-    parameters = {parameter.op.name for parameter in graph.inputs}
-    for operation in graph.get_operations():
-        if operation.name in parameters or operation.type == "NoOp":
-            continue
+    for operation in _in_order(graph):
         arguments = [values[tensor.name] for tensor in operation.inputs]
         if operation.type in _CALLS and contains(_callee(operation), types):
             outputs = _replay(_callee(operation), arguments, len(operation.outputs), types, substitute)
@@ -117,14 +131,13 @@ def _copy(operation: tf.Operation, inputs: list[tf.Tensor], values: dict[str, tf
 
 def _rebound_gradient(operation: tf.Operation, values: dict[str, tf.Tensor]) -> Callable[..., Any]:
     """Return a saved custom gradient that reads the new graph's tensors in place of the old one's."""
-    lookup = private_api(tf, "tensorflow.python.framework.ops.get_gradient_function", _PURPOSE)
-    saved = inspect.getclosurevars(lookup(operation)).nonlocals.get("func")
-    if saved is None:
+    func = saved_gradient_of(operation)  # that also finds the one below, by this variable's name
+    if func is None:
         raise CannotReplay
 
     def gradient(copy: tf.Operation, *grads: tf.Tensor | None) -> Any:
-        filled = [tf.zeros_like(y) if g is None else g for g, y in zip(grads, copy.outputs, strict=True)]
-        captures = [values[x.name] if tf.is_symbolic_tensor(x) else x for x in saved.captured_inputs]
-        return private_attribute(tf, saved, "_call_flat", _PURPOSE)(filled, captures)
+        filled = [tf.zeros_like(x) if g is None else g for g, x in zip(grads, copy.inputs, strict=True)]
+        captures = [values[x.name] if tf.is_symbolic_tensor(x) else x for x in func.captured_inputs]
+        return private_attribute(tf, func, "_call_flat", _PURPOSE)(filled, captures)
 
     return gradient

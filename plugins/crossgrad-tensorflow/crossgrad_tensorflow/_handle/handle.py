@@ -150,6 +150,7 @@ class TensorFlowHandle(Handle):
             }
             self._self_written |= changed
         self._parts: Parts = parts
+        self.why_no_mixed_precision = parts.why_no_mixed_precision()
         settings = [(key, value) for key, value in parts.settings.items() if key not in self._self_written]
         # Traces keep their variables alive, so these ids are not reused while they are in a key.
         resources = tuple(id(storage.handle) for storage in parts.storages())

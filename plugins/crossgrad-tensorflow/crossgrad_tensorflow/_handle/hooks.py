@@ -7,14 +7,17 @@ import keras
 import tensorflow as tf
 
 from crossgrad import ArgumentTypeError, NotSupportedError
-from crossgrad.plugin import Compile, Placement, Variables, hookimpl
+from crossgrad.plugin import Compile, Placement, Variables, hookimpl, refuse_after_fork
 
 from .._compat import loaded
 from .._compat.devices import tf_device
+from .._compat.graphs import has_started
 from .._compat.scopes import outside_callers_scopes
 from .._compat.variables import swap_resources
 from . import seeding, writing
 from .handle import TensorFlowHandle
+
+refuse_after_fork("tensorflow", has_started)
 
 
 @hookimpl

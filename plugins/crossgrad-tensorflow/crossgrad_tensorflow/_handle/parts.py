@@ -134,6 +134,13 @@ class Parts:
         """Return every `tf.Variable`: weights, state and random state."""
         return [*self.storage_by_name.values(), *map(state_of, self.generators.values())]
 
+    def why_no_mixed_precision(self) -> str | None:
+        if self.saved_models:
+            return "a SavedModel computes in the dtypes that it was saved with"
+        if self.keras2_layers:
+            return "tf_keras fixes a layer's dtypes when it is made, from mixed_precision.set_global_policy"
+        return None
+
     def _is_weight(self, variable: Any) -> bool:
         is_marked = variable.trainable or id(variable) in self._made_as_weights
         return is_marked and id(variable) not in self._never_weights

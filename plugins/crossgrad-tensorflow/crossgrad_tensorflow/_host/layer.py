@@ -12,6 +12,7 @@ from crossgrad.embedding import Guest
 from crossgrad.plugin import NDArray
 
 from .._compat.hosting import ObservedLayer, in_xla, is_being_pickled
+from .._compat.keras2 import refuse_as_host
 from .._compat.randomness import state_of
 from . import files
 from .call import GuestCall
@@ -133,6 +134,7 @@ class Embedded(ObservedLayer):
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def call(self, inputs: Any, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
+        refuse_as_host(self, inputs)
         if in_xla():
             raise NotSupportedError(
                 f"{self._guest.name!r} is embedded, and runs in Python, so XLA cannot compile it. "

@@ -13,6 +13,7 @@ from crossgrad.plugin import NDArray, Spec, convert, is_float, map_arrays, numpy
 
 from .. import _table
 from .._compat.hosting import HostLayer, in_recompute_grad
+from .._compat.keras2 import refuse_as_host
 from .._compat.randomness import state_of
 from . import files
 from .mixed_precision import mixed_table
@@ -97,6 +98,7 @@ class Translated(HostLayer):
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def call(self, inputs: Any, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
+        refuse_as_host(self, inputs)
         parts = self._parts
         narrow = self.compute_dtype if self.compute_dtype != self.variable_dtype else None
         runner, constants = parts.prepared(narrow)

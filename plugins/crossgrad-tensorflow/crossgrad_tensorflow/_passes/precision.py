@@ -52,15 +52,8 @@ _inlining = _Inlining()
 @contextlib.contextmanager
 def computing_in(precision: Precision, parts: Parts) -> Iterator[None]:
     """Give float32 layers a mixed policy, and replace each `tf.Module`'s float32 weights by casts of them."""
-    if parts.saved_models:
-        raise NotSupportedError(
-            "a SavedModel computes in the dtypes that it was saved with. Wrap it without mixed_precision."
-        )
-    if parts.keras2_layers:
-        raise NotSupportedError(
-            "tf_keras decides a layer's precision when it is made. Wrap it without mixed_precision, and call "
-            "tf_keras.mixed_precision.set_global_policy before you make it."
-        )
+    if reason := parts.why_no_mixed_precision():  # `wrap` has checked, but the model may have got parts since
+        raise NotSupportedError(reason)
     replaced: list[tuple[dict[str, Any], str, Any]] = []
     weights = {id(weight) for weight in parts.variables.params.values() if weight.dtype == "float32"}
 

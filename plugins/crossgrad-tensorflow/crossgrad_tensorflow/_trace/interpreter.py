@@ -10,12 +10,12 @@ from crossgrad import ShapeError
 from crossgrad.graph import Value
 
 from .._arrays import to_numpy_dtype
-from .._compat.reading import gradient_name
+from .._compat.reading import gradient_name, is_accumulator
 from . import folding
 from .call import RULES, Call
 from .context import Context
 from .fixed_draws import is_random
-from .items import Item, Known, Missing, Untranslatable
+from .items import Item, Known, Missing, TensorList, Untranslatable
 from .places import place_of
 
 # A result that is larger than this and than its inputs, such as a block of zeros, is left to the host.
@@ -111,6 +111,8 @@ class GraphFrame:
 
 
 def _inputs(operation: tf.Operation) -> Sequence[tf.Tensor]:
+    if is_accumulator(operation):
+        return ()
     # The rest of an assertion's inputs only make its message.
     return operation.inputs[:1] if operation.type == "Assert" else operation.inputs
 
@@ -129,6 +131,8 @@ def _stand_in(tensor: tf.Tensor) -> Item:
 
 def _outputs(call: Call) -> Sequence[Item]:
     operation, found = call.operation, RULES.get(call.type)
+    if is_accumulator(operation):
+        return [TensorList(0, rows=None)]
     if call.type not in _OWN_GRADIENTS and (name := gradient_name(operation)):
         raise Untranslatable(f"it overrides the gradient of {call.type} with {name}. Use tf.custom_gradient")
     is_pure = found.folds if found else not (operation.op_def.is_stateful or call.type in _EXPLANATIONS)

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from crossgrad.graph import Block, Length, Value, larger, op, smaller
 
+from ..._compat.reading import is_accumulator
 from ..call import Call, Frame, rule
 from ..context import Draw
 from ..items import Item, Known, Missing, Resource, TensorList, Untranslatable
@@ -42,11 +43,18 @@ def _position(tensor: tf.Tensor, graph: Any) -> int | None:
     return names.index(_origin(tensor).name) if _origin(tensor).name in names else None
 
 
+def _serves_the_gradient(operation: tf.Operation) -> bool:
+    if operation.type in ("TensorListElementShape", "TensorListLength"):
+        return not _users(operation.outputs[0])
+    return is_accumulator(operation)
+
+
 def _users(tensor: tf.Tensor) -> list[tf.Operation]:
     """Return the operations that use a tensor, looking through `Identity`."""
     return [
         user
         for consumer in tensor.consumers()
+        if not _serves_the_gradient(consumer)
         for user in (_users(consumer.outputs[0]) if consumer.type == "Identity" else [consumer])
     ]
 
@@ -66,7 +74,8 @@ class _Loop:
         self._call, self._context, self._tracer = call, call.context, call.tracer
         self._body = call.function("body")
         outputs = self._body.outputs
-        self._changing = [i for i, y in enumerate(outputs) if _position(y, self._body) != i]
+        changing = [i for i, y in enumerate(outputs) if _position(y, self._body) != i]
+        self._changing = [i for i in changing if not is_accumulator(_origin(outputs[i]).op)]
         self._counters: dict[int, _Counter] = {}
 
     def translate(self) -> list[Item]:

@@ -23,6 +23,12 @@ def _length(call: Call) -> Known:
     return Known.of_lengths(call.tensor_list(0).length, tf.int32)
 
 
+@rule("TensorListElementShape", folds=False)
+def _row_shape(call: Call) -> Known:
+    rows = call.tensor_list(0).rows
+    return Known.of_lengths(-1 if rows is None else rows.shape[1:], call.attr("shape_type"))
+
+
 def _rows(call: Call) -> Value:
     rows = call.tensor_list(0).rows
     if rows is None:

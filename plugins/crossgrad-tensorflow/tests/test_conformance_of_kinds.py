@@ -1,0 +1,172 @@
+"""The conformance kit on SavedModels, tf_keras models and functions with state."""
+
+import functools
+import tempfile
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from crossgrad.testing import ArrayConformance, Conformance
+
+
+class Kind(Conformance):
+    framework = "tensorflow"
+    memory_steps = 300
+
+    # These run no model of the kind, and test_conformance.py has them.
+    locals().update(dict.fromkeys(name for name in dir(ArrayConformance) if name.startswith("test_")))
+
+    def native_optimizer(self, native):
+        return keras.optimizers.SGD(0.1, momentum=0.9)
+
+    def modes(self, model):
+        return tf.executing_eagerly(), tf.config.functions_run_eagerly()
+
+
+@pytest.mark.needs("tf_keras")
+class TestTfKeras(Kind):
+    lacks = ("resize", "native_files", "mixed_precision")
+
+    @property
+    def k2(self):
+        import tf_keras
+
+        return tf_keras
+
+    def dense(self, weight, bias):
+        layer = self.k2.layers.Dense(len(bias), "tanh")
+        model = self.k2.Sequential([self.k2.Input((len(weight),)), layer])
+        layer.set_weights([weight, bias])
+        return model
+
+    def dropout(self):
+        return self.k2.layers.Dropout(0.5)
+
+    def batch_norm(self, width):
+        return self.k2.layers.BatchNormalization(momentum=0.9, epsilon=1e-5)
+
+    def embedding(self, table):
+        class Masked(self.k2.layers.Embedding):
+            def call(self, inputs):
+                return super().call(inputs[0]) * tf.cast(inputs[1], tf.float32)[..., None]
+
+        layer = Masked(*table.shape)
+        layer.build(None)
+        layer.set_weights([table])
+        return layer
+
+    def freeze(self, model):
+        model.native.trainable = False
+
+    def native_optimizer(self, native):
+        return self.k2.optimizers.SGD(0.1, momentum=0.9)
+
+
+def _dense(module, x, training):
+    return tf.tanh(x @ module.weight + module.bias)
+
+
+def _dropout(module, x, training):
+    return tf.nn.dropout(x, 0.5) if training else x
+
+
+def _normalize(params, state, x, training):
+    mean, variance = tf.nn.moments(x, 0) if training else (state["mean"], state["variance"])
+    new_state = {
+        "mean": 0.9 * state["mean"] + 0.1 * mean,
+        "variance": 0.9 * state["variance"] + 0.1 * variance,
+    }
+    return (x - mean) * tf.math.rsqrt(variance + 1e-5) * params["scale"], new_state
+
+
+def _batch_norm(module, x, training):
+    y, state = _normalize(vars(module), vars(module), x, training)
+    for name in state if training else ():
+        getattr(module, name).assign(state[name])
+    return y
+
+
+def _embedding(module, ids, mask, training):
+    return tf.gather(module.table, ids) * tf.cast(mask, tf.float32)[..., None]
+
+
+@functools.cache
+def _saved(function, specs, shapes):
+    module, folder = tf.Module(), tempfile.TemporaryDirectory()
+    for name, shape in shapes:
+        setattr(module, name, tf.Variable(tf.zeros(shape), trainable=name not in ("mean", "variance")))
+    module.__call__ = tf.function(lambda *args, training: function(module, *args, training), autograph=False)
+    for training in (False, True):
+        module.__call__.get_concrete_function(*specs, training=training)
+    tf.saved_model.save(module, folder.name)
+    return folder
+
+
+def _loaded(function, *specs, **values):
+    shapes = tuple((name, value.shape) for name, value in values.items())
+    loaded = tf.saved_model.load(_saved(function, specs, shapes).name)
+    for name, value in values.items():
+        getattr(loaded, name).assign(value)
+    return loaded
+
+
+class TestSavedModel(Kind):
+    lacks = ("resize", "native_files", "mixed_precision")
+
+    def dense(self, weight, bias):
+        return _loaded(_dense, tf.TensorSpec((None, len(weight))), weight=weight, bias=bias)
+
+    def dropout(self):
+        return _loaded(_dropout, tf.TensorSpec((None, None)))
+
+    def batch_norm(self, width):
+        ones = np.ones(width, "f")
+        return _loaded(_batch_norm, tf.TensorSpec((None, width)), scale=ones, mean=0 * ones, variance=ones)
+
+    def embedding(self, table):
+        specs = tf.TensorSpec((None, None), tf.int64), tf.TensorSpec((None, None), tf.bool)
+        return _loaded(_embedding, *specs, table=table)
+
+    def freeze(self, model):
+        model.native.trainable_variables = []
+
+
+def _counted_dense(params, state, x):
+    return tf.tanh(x @ params["weight"] + params["bias"]), {"calls": state["calls"] + 1}
+
+
+class TestFunctionWithState(Kind):
+    lacks = ("resize", "native_files", "freezing", "shared_natives")
+
+    def wrap(self, native, **options):
+        if isinstance(native, dict):
+            native, options = (
+                native["function"],
+                {**options, "params": native["params"], "state": native["state"]},
+            )
+        return super().wrap(native, **options)
+
+    def dense(self, weight, bias):
+        return {"function": _counted_dense, "params": {"weight": weight, "bias": bias}, "state": {"calls": 0}}
+
+    def dropout(self):
+        def drop(params, state, x, training):
+            return keras.random.dropout(x, 0.5) if training else x, state
+
+        return {"function": drop, "params": None, "state": {}}
+
+    def batch_norm(self, width):
+        ones = np.ones(width, "f")
+        return {
+            "function": _normalize,
+            "params": {"scale": ones},
+            "state": {"mean": 0 * ones, "variance": ones},
+        }
+
+    def embedding(self, table):
+        def embed(params, state, ids, mask):
+            return tf.gather(params["table"], ids) * tf.cast(mask, tf.float32)[..., None], state
+
+        return {"function": embed, "params": {"table": table}, "state": {}}

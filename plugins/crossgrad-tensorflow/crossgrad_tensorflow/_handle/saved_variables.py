@@ -31,6 +31,17 @@ def by_own_names(variables: Iterable[tf.Variable]) -> dict[str, tf.Variable]:
     return named
 
 
+def _depends_on_sizes(function: Any) -> bool:
+    saved_shapes = set()
+    for trace in loaded.traces_of(function):
+        arguments = trace.inputs[: len(trace.inputs) - len(trace.captured_inputs)]
+        shapes = [tuple(argument.shape) for argument in arguments if argument.shape.rank]
+        if any(shape[0] is not None for shape in shapes):
+            return True
+        saved_shapes.add(tuple(shapes))
+    return len(saved_shapes) > 1
+
+
 class SavedVariables:
     """What a loaded model, function or signature holds.
 
@@ -42,6 +53,8 @@ class SavedVariables:
             left out unless it is trainable.
         generators: The random generators, by name.
         lists: Those of `trainable_variables` and `regularization_losses` that it has. A user may edit them.
+        needs_real_sizes: Whether a function was saved for a fixed batch size, or for several shapes. An axis
+            of unknown length would match any of those.
         members: The model, and every variable that was found in it.
     """
 
@@ -49,6 +62,7 @@ class SavedVariables:
         self._paths: dict[str, tf.Variable] = {}
         self._generator_states: set[int] = set()
         self._used: dict[int, tf.Variable] = {}
+        self.needs_real_sizes = False
         self._walk(model)
         attributes = vars(model) if loaded.is_object(model) else {}
         trained = attributes.get("trainable_variables")
@@ -83,6 +97,7 @@ class SavedVariables:
             if isinstance(value, tf.Variable):
                 self._paths[path] = value
             elif loaded.is_function(value):
+                self.needs_real_sizes |= _depends_on_sizes(value)
                 for trace in loaded.traces_of(value):
                     self._used.update((id(variable), variable) for variable in trace.variables)
             elif loaded.is_object(value):

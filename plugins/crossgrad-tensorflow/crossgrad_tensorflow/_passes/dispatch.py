@@ -149,6 +149,8 @@ def _trace_and_run(
 ) -> Result:
     """Try each candidate pattern. A trace is kept only once it has run, so a bad input leaves none behind."""
     storages, candidates = handle.storages(), family.candidates(tuple(map(static_shape, inputs)))
+    if any(saved.needs_real_sizes for saved in handle.parts().saved_models):
+        candidates = candidates[-1:]
     with tf.init_scope():
         # A graph that fails halfway may have moved running statistics, random state or even weights.
         before = read_all(storages)

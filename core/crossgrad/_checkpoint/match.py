@@ -15,6 +15,7 @@ from .writer import tensor_type_of
 
 _SHOWN = 20
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.", "_orig_mod.module.")  # of DataParallel and torch.compile
+_SCALE_SUFFIXES = ("weight_scale", "_scale_inv")  # of the factors that a quantized file keeps
 
 
 class Pair(NamedTuple):
@@ -74,7 +75,7 @@ def _why_unfit(source: Source, stored: str, name: str, expected: TensorType) -> 
     difference = f"{name!r} is {expected} in the model and {found} in the file"
     if found.shape != expected.shape or not found.storable:
         return difference
-    if found.dtype.startswith("float8") and source.under(f"{stored}_scale"):
+    if found.dtype.startswith("float8") and any(each.endswith(_SCALE_SUFFIXES) for each in source.types):
         return f"{name!r} is quantized in the file, and is wrong without its scale. Dequantize it first"
     if holds_every_value(expected.dtype, found.dtype):
         return None

@@ -1,5 +1,7 @@
 """Training checkpoints, as people write them with `torch.save`."""
 
+import argparse
+
 import pytest
 import torch
 from torch import nn
@@ -59,6 +61,15 @@ def test_a_checkpoint_that_contains_itself_is_refused(tmp_path):
     torch.save(endless, tmp_path / "endless.pt")
     with pytest.raises(cg.CheckpointError):
         cg.wrap(network()).from_disk(tmp_path / "endless.pt")
+
+
+def test_other_objects_are_refused_with_advice_that_works(tmp_path):
+    saved, path = network().state_dict(), tmp_path / "last.pt"
+    torch.save({"model": saved, "args": argparse.Namespace(lr=0.1)}, path)
+    with pytest.raises(cg.CheckpointError, match="safe_globals"):
+        cg.wrap(network()).from_disk(path)
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        assert_close(cg.wrap(network()).from_disk(path).native.state_dict(), saved)
 
 
 class Touches:

@@ -37,7 +37,8 @@ def read_native(handle: TorchHandle, path: Path) -> Mapping[str, Any] | None:
     except pickle.UnpicklingError as error:
         raise CheckpointError(
             "it holds pickled objects besides tensors, and loading those would run code. "
-            "Save the weights alone: torch.save(module.state_dict(), path)"
+            "Save the weights alone: torch.save(module.state_dict(), path). If you trust their classes, "
+            "load it inside `with torch.serialization.safe_globals([...])`."
         ) from error
     except Exception as error:
         raise CheckpointError(f"it is a damaged torch file: {error}") from error

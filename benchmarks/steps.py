@@ -1,6 +1,6 @@
 """A training step of a wrapped model against the framework's own loop.
 
-    python benchmarks/steps.py [torch predict keras gluon jax mixed]
+    python benchmarks/steps.py [torch predict keras gluon jax flax mixed]
 
 A step takes a NumPy batch, does forward, backward and Adam, and returns the output and the input's gradient.
 """
@@ -214,11 +214,11 @@ def jax_params(task):
     return {"layers": [{"weight": weight, "bias": np.zeros(task.width, "f")} for weight in task.weights]}
 
 
-def jax_rows():
+def jax_loop(task):
     import jax
     import optax
 
-    task, adam = Task("deep"), optax.adam(LR)
+    adam = optax.adam(LR)
     params = jax.device_put(jax_params(task))
     carried = [params, adam.init(params)]
 
@@ -233,8 +233,31 @@ def jax_rows():
         y, dx, *carried[:] = whole(*carried, task.X)
         return np.asarray(y), np.asarray(dx)
 
+    return native
+
+
+def jax_rows():
+    task = Task("deep")
     model = cg.wrap(jax_apply, framework="jax", params=jax_params(task))
-    row("JAX step, deep", race(checked({"baseline": native, "crossgrad": task.wrapped_step(model)})), 2.0)
+    contenders = {"baseline": jax_loop(task), "crossgrad": task.wrapped_step(model)}
+    row("JAX step, deep", race(checked(contenders)), 1.4)
+
+
+def flax_network(task):
+    import jax
+    from flax import nnx
+
+    layers = []
+    for weight in task.weights:
+        layers += [nnx.Linear(task.width, task.width, rngs=nnx.Rngs(0)), jax.nn.relu]
+        layers[-2].kernel[...] = jax.device_put(weight)
+    return nnx.Sequential(*layers)
+
+
+def flax_rows():
+    task = Task("deep")
+    contenders = {"baseline": jax_loop(task), "crossgrad": task.wrapped_step(cg.wrap(flax_network(task)))}
+    row("Flax step, deep", race(checked(contenders)), 1.4)
 
 
 def mixed_rows():
@@ -261,6 +284,7 @@ ROWS = {
     "keras": (keras_rows, "tensorflow"),
     "gluon": (gluon_rows, "mxnet"),
     "jax": (jax_rows, "jax", "optax"),
+    "flax": (flax_rows, "flax", "optax"),
     "mixed": (mixed_rows, "torch", "tensorflow", "jax"),
 }
 

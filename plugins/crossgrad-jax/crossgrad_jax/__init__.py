@@ -18,7 +18,12 @@ plugin = Plugin(
         "crossgrad_jax._translation",
     ),
     # Sparse arrays are claimed so that they are refused by name, not passed through.
-    array_types=("jax.Array", "jax.experimental.sparse.JAXSparse", "crossgrad_jax._arrays.Slice"),
+    array_types=(
+        "jax.Array",
+        "jax.experimental.sparse.JAXSparse",
+        "crossgrad_jax._arrays.Slice",
+        "crossgrad_jax._joined.Part",
+    ),
     model_types=(
         "flax.nnx.Module",
         "flax.linen.Module",

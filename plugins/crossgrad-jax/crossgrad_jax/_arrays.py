@@ -14,9 +14,7 @@ from crossgrad import ConversionError, DeviceError
 from crossgrad.plugin import DeviceArray, DType, NDArray, Portable, hookimpl, is_differentiable
 
 from ._compat.jax import cpu_borrower, outside_traces
-
-# Up to this many elements, handing an array to or from `jit` costs more than copying it.
-SMALL = 8192
+from ._joined import Part, separate
 
 
 @functools.cache
@@ -159,9 +157,11 @@ def _only_cpu() -> bool:
     return jax.default_backend() == "cpu" and not _gpus()
 
 
-def _export(array: jax.Array) -> Portable:
+def _export(array: Any) -> Portable:
+    if type(array) is Part and _only_cpu():
+        return np.asarray(array)
     if type(array) not in _plain_types:
-        array = as_array(array)
+        array = as_array(separate(array))
         _check_plain(array)
     if _only_cpu() or device_name(array) == "cpu":
         return np.asarray(array)  # waits for the values, and is a read-only view

@@ -13,20 +13,17 @@ import numpy as np
 from crossgrad import ArgumentTypeError, CheckpointError
 from crossgrad.plugin import AverageRule, NDArray, Rule, Slots, Step, Stepper, hookimpl, type_name
 
-from ._arrays import SMALL, Slice, as_array, committed, is_key, key_like
+from ._arrays import Slice, as_array, committed, is_key, key_like
 from ._compat.jax import outside_traces
 from ._handle.base import Arrays, JaxHandle, path_name
+from ._joined import cut, fewest_arrays, groups_of, join, separate
 
 
 def _widened(array: Any) -> Any:
     return array.astype(np.float32) if array.dtype.itemsize < 4 else array
 
 
-def _joined(arrays: list[Any]) -> Any:
-    return arrays[0] if len(arrays) == 1 else jnp.concatenate([array.ravel() for array in arrays])
-
-
-_join = jax.jit(_joined)
+_join = jax.jit(join)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -38,18 +35,23 @@ def _apply(
     slots: list[Any],
     numbers: Any,
 ) -> tuple[list[Any], list[list[Any]]]:
-    """Apply the rule to each group of weights as to one array. `slots` has a list for each group."""
+    """Apply the rule to each group of weights as to one array. `grads` and `slots` have a list for each."""
     new_weights, new_slots = list(weights), []
-    for group, kept in zip(groups, slots, strict=True):
+    for position, (group, kept) in enumerate(zip(groups, slots, strict=True)):
         dtype = weights[group[0]].dtype
-        weight = _widened(_joined([weights[index] for index in group]))
-        grad: Any = _widened(_joined([grads[index] for index in group])) if grads else None
+        weight = _widened(join([weights[index] for index in group]))
+        grad: Any = _widened(join(grads[position])) if grads else None
         step = Step(*numbers.astype(weight.dtype))
-        weight, kept = rule.apply(weight, grad, list(map(_widened, kept)), step)
-        new_slots.append([array.astype(dtype) for array in kept])
-        ends = np.cumsum([weights[index].size for index in group])
-        for index, part in zip(group, jnp.split(weight.ravel(), ends[:-1]), strict=True):
-            new_weights[index] = part.reshape(weights[index].shape).astype(dtype)
+        kept = list(map(_widened, kept))
+        new_slots.append([array.astype(dtype) for array in rule.apply(weight, grad, kept, step)[1]])
+        # Each weight is computed where it is. That is quicker than joining them and cutting them apart.
+        shapes = tuple(weights[index].shape for index in group)
+        own_grads = cut(grad, shapes) if grads else [None] * len(group)
+        for index, own_grad, *own_slots in zip(
+            group, own_grads, *(cut(x, shapes) for x in kept), strict=True
+        ):
+            new_weight, _ = rule.apply(_widened(weights[index]), own_grad, own_slots, step)
+            new_weights[index] = new_weight.astype(dtype)
     if isinstance(rule, AverageRule):  # it leaves the weights alone, and returning them would copy them
         return [], new_slots
     return new_weights, new_slots
@@ -95,22 +97,18 @@ class _JoinedState:
 
 @hookimpl
 def create_optimizer(handle: JaxHandle, rule: Rule, names: Sequence[str], slots: Sequence[Slots]) -> Stepper:
-    # Each array passed to `jit` costs time, so small weights of one dtype form a group. A large one is alone.
-    by_kind: dict[str | int, list[int]] = {}
-    for index, name in enumerate(names):
-        weight = handle.weights[name]
-        by_kind.setdefault(weight.dtype.name if weight.size <= SMALL else index, []).append(index)
-    layout = tuple(map(tuple, by_kind.values()))
+    layout = groups_of([handle.weights[name] for name in names])
     groups = [_JoinedState([slots[index] for index in indices], rule.slot_names) for indices in layout]
     dtype = np.float64 if np.float64 in handle.placement().dtypes else np.float32
 
     def stepper(grads: Sequence[Any], step: Step) -> None:
-        weights = [handle.weights[name] for name in names]
+        weights = list(map(handle.weights.__getitem__, names))
+        grouped = [fewest_arrays([grads[index] for index in group]) for group in layout] if grads else []
         with outside_traces():
             kept = [group.read() for group in groups]
-            weights, kept = _apply(rule, layout, weights, list(grads), kept, np.array(step, dtype))
+            weights, kept = _apply(rule, layout, weights, grouped, kept, np.array(step, dtype))
         if weights:
-            handle.write(dict(zip(names, weights, strict=True)))
+            handle.write_stepped(dict(zip(names, weights, strict=True)))
         for group, arrays in zip(groups, kept, strict=True):
             group.write(arrays)
 
@@ -125,7 +123,7 @@ def _norm(arrays: list[Any]) -> Any:
 @hookimpl
 def gradient_norm(arrays: Sequence[Any]) -> float | None:
     with outside_traces():
-        norm = float(_norm(list(arrays)))
+        norm = float(_norm(fewest_arrays(arrays)))
     # Finite elements can overflow a float32 sum of squares. The core's default sums in float64.
     return None if math.isinf(norm) else norm
 
@@ -181,7 +179,8 @@ class _Optax:
 
     def step(self, grads: Mapping[str, Any]) -> None:
         with outside_traces():
-            weights, state = self.update(self.handle.weights, dict(grads), list(self.state.values()))
+            grads = {name: separate(grad) for name, grad in grads.items()}
+            weights, state = self.update(self.handle.weights, grads, list(self.state.values()))
             self.handle.write(weights)
         self.state = dict(zip(self.state, state, strict=True))
 

@@ -121,9 +121,8 @@ def test_a_flag_that_xla_does_not_know_is_named(monkeypatch):
 
 
 @pytest.mark.needs("flax")
-def test_flax_trains_without_the_argument_that_skips_its_check(nnx, monkeypatch):
-    checked = nnx.Variable.set_raw_value
-    monkeypatch.setattr(nnx.Variable, "set_raw_value", lambda self, value: checked(self, value))
+def test_flax_trains_if_it_renames_the_slot_of_a_variable_s_value(nnx, monkeypatch):
+    monkeypatch.setattr("crossgrad_jax._compat.flax._SLOT", "_former_name")
     linear = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
     model = cg.wrap(linear)
     model.begin_update(X)[1](np.ones((6, 2)))

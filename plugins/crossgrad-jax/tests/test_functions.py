@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import crossgrad as cg
-from crossgrad_jax import _arrays
+from crossgrad_jax import _joined
 
 
 def sample(*shape, seed=0):
@@ -263,7 +263,7 @@ def test_mixed_precision_really_rounds(precision):
 
 def test_state_survives_steps_that_use_different_weights():
     """Small weights' moments are joined, and must be handed from one update to another."""
-    sizes = {"a": 2, "b": 3, "c": 4, "large": _arrays.SMALL + 1}
+    sizes = {"a": 2, "b": 3, "c": 4, "large": _joined.SMALL + 1}
     params = {name: sample(size) for name, size in sizes.items()}
     model = wrap(lambda p, x, names: x * sum((p[name] ** 2).sum() / 2 for name in names), params)
     optimizer, momenta = cg.SGD(0.1, momentum=0.5), dict.fromkeys(sizes, 0.0)
@@ -275,6 +275,25 @@ def test_state_survives_steps_that_use_different_weights():
             params[name] = params[name] - 0.1 * momenta[name]
     for name, weight in model.get_params().items():
         assert_allclose(weight, params[name], 1e-4, 1e-6)
+
+
+def test_joined_gradients_add_up_clip_and_step_like_separate_ones():
+    sizes = {"a": 2, "large": _joined.SMALL + 1, "b": 3, "half": 2, "other half": 4, "c": 1}
+    params = {name: sample(size).astype("e" if "half" in name else "f") for name, size in sizes.items()}
+    found = []
+    for compile in (True, False):
+        model = wrap(lambda p, x: x * sum((w * w).mean() for w in p.values()), params, compile=compile)
+        optimizer = cg.Adam(0.1, eps=0.1, max_grad_norm=0.5)
+        grads = []
+        for passes in (1, 3):
+            for x in sample(passes, 1):
+                model.begin_update(x)[1](np.ones(1))
+            grads.append(model.get_grads())
+            model.finish_update(optimizer)
+        found.append([*grads, model.get_params()])
+    for joined, separate in zip(*found, strict=True):
+        for name, dtype in ((name, weight.dtype) for name, weight in params.items()):
+            assert_allclose(joined[name], separate[name], 1e-2 if dtype == "e" else 1e-3, 1e-7, strict=True)
 
 
 @pytest.mark.needs("optax")

@@ -1,7 +1,7 @@
 """What the plugin needs from Flax NNX beyond its documented API."""
 
 import functools
-import inspect
+import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -19,23 +19,33 @@ def attributes_of(node: nnx.Pytree) -> Mapping[str, Any]:
     return vars(node)
 
 
+_SLOT = "_raw_value"
+
+
 @functools.cache
-def _can_skip_check() -> bool:
-    return "_unsafe_bypass_check" in inspect.signature(nnx.Variable.set_raw_value).parameters
+def _has_slot() -> bool:
+    """Return whether a variable keeps its value where we expect it. The public methods are much slower."""
+    marker = object()
+    return getattr(nnx.Variable(marker), _SLOT, None) is marker
+
+
+def raw_values(variables: Iterable[Any]) -> list[Any]:
+    return list(map(operator.attrgetter(_SLOT) if _has_slot() else nnx.Variable.get_raw_value, variables))
 
 
 def set_raw_values(variables: Mapping[str, Any], values: Mapping[str, Any]) -> None:
     """Put each value into the variable of that name.
 
     Flax checks that a variable belongs to the current trace, which takes a tenth of a training step.
-    That always holds here, so a private argument skips the check where Flax has it.
+    That always holds here, so the value goes straight to its place unless a subclass has its own way.
     """
-    if _can_skip_check():
-        for name, value in values.items():
-            variables[name].set_raw_value(value, _unsafe_bypass_check=True)
-    else:
-        for name, value in values.items():
-            variables[name].set_raw_value(value)
+    usual_setter = nnx.Variable.set_raw_value if _has_slot() else None
+    for name, value in values.items():
+        variable = variables[name]
+        if type(variable).set_raw_value is usual_setter:
+            object.__setattr__(variable, _SLOT, value)
+        else:
+            variable.set_raw_value(value)
 
 
 def _flags_of(layer: nnx.Module) -> dict[str, bool]:

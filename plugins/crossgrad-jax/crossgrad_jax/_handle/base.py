@@ -114,6 +114,10 @@ class JaxHandle(Handle, abc.ABC):
                 for group in (self.weights, self.state, self.streams)
             )
 
+    def write_stepped(self, weights: Mapping[str, Any]) -> None:
+        """Like `write`, for an update of weights that the core has only just read."""
+        self.write(weights)
+
     def restart_streams(self, fresh: Arrays) -> None:
         """Replace the streams, except for keys that passes have been seen only to read."""
         fresh = {name: value for name, value in fresh.items() if name not in self._fixed_keys}

@@ -15,7 +15,7 @@ from crossgrad import NotSupportedError
 from crossgrad.plugin import BoundedCache, Compile, PythonParts, Side, Variables, Widths, is_differentiable
 
 from .._arrays import committed, is_key
-from .._compat.flax import attributes_of, set_mode, set_raw_values
+from .._compat.flax import attributes_of, raw_values, set_mode, set_raw_values
 from .._compat.jax import outside_traces
 from .base import Arrays, JaxHandle, Requests
 from .linear import outermost, resized, widths_of
@@ -163,7 +163,7 @@ class FlaxHandle(JaxHandle):
         return form
 
     def _raw_values(self) -> list[Any]:
-        return list(map(nnx.Variable.get_raw_value, self._variables.values()))
+        return raw_values(self._variables.values())
 
     def _has_numpy_edits(self) -> bool:
         """A variable may hold a NumPy array, as after a load, and that can be written in place."""
@@ -200,15 +200,19 @@ class FlaxHandle(JaxHandle):
         self.refresh()
         self._write(values, natives=values)
 
+    def write_stepped(self, weights: Mapping[str, Any]) -> None:
+        self._write(weights, natives=weights)
+
     def _write(self, values: Mapping[str, Any], natives: Mapping[str, Any]) -> None:
         with outside_traces():
             self._assign(self.native, self._variables, natives)
         super().write(values)
         self._values = self._raw_values()
-        for name in values:
-            self._numpy_values.pop(name, None)
-            if isinstance(natives[name], np.ndarray):
-                self._numpy_values[name] = natives[name]
+        if self._numpy_values or natives is not values:  # crossgrad's own values are JAX arrays
+            for name in values:
+                self._numpy_values.pop(name, None)
+                if isinstance(natives[name], np.ndarray):
+                    self._numpy_values[name] = natives[name]
         if self._bare and not self._bare.keys().isdisjoint(values):
             self._contents = list(chain.from_iterable(self._views))
 

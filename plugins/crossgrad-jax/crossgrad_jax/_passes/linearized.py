@@ -7,6 +7,7 @@ this tells which weights take part, and no `0 * inf` from an idle output can rea
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -16,9 +17,10 @@ import numpy as np
 from crossgrad import NotSupportedError
 from crossgrad.plugin import Precision, Structure, Wanted, convert, flatten, is_differentiable
 
-from .._arrays import SMALL, is_key
+from .._arrays import is_key
 from .._compat.jax import KEEP_ROUNDING, used_inputs
 from .._handle.base import Arrays, JaxHandle
+from .._joined import SMALL, Joined, Part, Shapes, groups_of, join
 from .pass_key import PassKey, drawing_from
 
 _type_of: Callable[..., jax.ShapeDtypeStruct] = jax.ShapeDtypeStruct
@@ -67,10 +69,25 @@ class Trace:
 
 
 @jax.tree_util.register_static
-class _Reached(list[str | int]):
-    """The sources that a backward pass gives a gradient."""
+class _Reached:
+    """The sources that a backward pass gives a gradient, and where those are among its results.
 
-    __hash__ = object.__hash__  # type: ignore[assignment]
+    Attributes:
+        shapes: For each result, the shapes of the gradients in it.
+        places: For each source, the position of its result, and its own within that.
+    """
+
+    def __init__(self, sources: list[str | int], grads: list[Any], groups: Sequence[Sequence[int]]) -> None:
+        self.shapes: list[Shapes] = [tuple(grads[index].shape for index in group) for group in groups]
+        places = {index: (at, row) for at, group in enumerate(groups) for row, index in enumerate(group)}
+        self.places = {source: places[index] for index, source in enumerate(sources)}
+
+    def gradients(self, results: list[Any]) -> dict[Any, Any]:
+        joined = list(map(Joined, results, self.shapes))
+        return {
+            source: results[at] if len(self.shapes[at]) == 1 else Part(joined[at], row)
+            for source, (at, row) in self.places.items()
+        }
 
 
 class Residuals(NamedTuple):
@@ -236,6 +253,7 @@ def _transpose(
     sources: list[str | int],
     types: list[jax.ShapeDtypeStruct],
     given: tuple[int, ...],
+    joins: bool,
     arrays: list[Any],
     grads: list[Any],
 ) -> tuple[_Reached, list[Any]]:
@@ -249,8 +267,10 @@ def _transpose(
 
     used = used_inputs(jax.make_jaxpr(selected)(*types).jaxpr)
     found = jax.linear_transpose(selected, *types)([_conjugate(grad) for grad in grads])
-    reached = [index for index, flag in enumerate(used) if flag]
-    return _Reached(sources[index] for index in reached), [_conjugate(found[index]) for index in reached]
+    reached, found = list(compress(sources, used)), list(map(_conjugate, compress(found, used)))
+    n_joinable = sum(isinstance(source, str) for source in reached) if joins else 0  # the weights come first
+    groups = [*groups_of(found[:n_joinable]), *((index,) for index in range(n_joinable, len(found)))]
+    return _Reached(reached, found, groups), [join([found[index] for index in group]) for group in groups]
 
 
 def run_backward(residuals: Residuals, grads: Sequence[Any]) -> dict[Any, Any]:
@@ -264,14 +284,14 @@ def run_backward(residuals: Residuals, grads: Sequence[Any]) -> dict[Any, Any]:
     transpose = trace.transposes.get(given)
     if transpose is None:
         transpose = functools.partial(
-            _transpose, trace.linear, trace.origins, trace.sources, trace.source_types, given
+            _transpose, trace.linear, trace.origins, trace.sources, trace.source_types, given, trace.compiled
         )
         if trace.compiled:
             transpose = _jit(transpose, trace.precision)
         trace.transposes[given] = transpose
     reached, found = transpose(residuals.arrays, [grads[trace.differentiable[index]] for index in given])
     wait_for(found, trace)
-    return dict(zip(reached, found, strict=True))
+    return reached.gradients(found)
 
 
 def wait_for(arrays: list[Any], trace: Trace) -> None:

@@ -86,6 +86,7 @@ class Env:
         plugins: The plugins to install.
         leaves_to: Other environments. A test that one of those can run is left out here.
         mxnet_worker: Whether to make a second environment, for a Gluon block in isolation.
+        keras_backend: What Keras runs on, if not TensorFlow. Only the tests of crossgrad-keras then run.
     """
 
     about: str
@@ -93,6 +94,7 @@ class Env:
     plugins: tuple[str, ...] = ()
     leaves_to: tuple[str, ...] = ("core",)
     mxnet_worker: bool = False
+    keras_backend: str | None = None
 
     @property
     def has(self):
@@ -105,13 +107,24 @@ def alone(plugin, packages):
     return Env(f"crossgrad-{plugin} with only its own framework.", packages, (plugin,))
 
 
+def keras_on(backend):
+    """The other framework is there as a foreign host and guest."""
+    return Env(
+        f"crossgrad-keras with Keras on {backend}, and without TensorFlow.",
+        pick(MODERN, "keras", "jax", "torch") | latest("h5py", "optax"),
+        ("keras", "jax", "torch"),
+        leaves_to=("core", "jax", "torch"),
+        keras_backend=backend,
+    )
+
+
 # Tests of one framework run once for each version of it, and tests that cross frameworks run in both sets.
 # The longest come first, so that sessions run side by side end together.
 MATRIX = {
     "pinned": Env(
         "Every framework in one process, on NumPy 1.26.",
         PINNED | DEMO | ONNX | latest("optax", "h5py", "ruff"),
-        ("torch", "tensorflow", "mxnet", "jax", "isolate"),
+        ("torch", "tensorflow", "mxnet", "jax", "keras", "isolate"),
         leaves_to=("core", "torch", "mxnet", "isolate"),
     ),
     "modern": Env(
@@ -122,13 +135,15 @@ MATRIX = {
         | ONNX
         | JAX_LIBRARIES
         | latest("transformers", "accelerate", "optax", "equinox", "pandas", "autograd", "h5py", "ruff"),
-        ("torch", "tensorflow", "jax", "thinc", "isolate"),
+        ("torch", "tensorflow", "jax", "keras", "thinc", "isolate"),
         leaves_to=("core", "torch", "tensorflow", "jax", "thinc", "isolate"),
         mxnet_worker=WITH_MXNET,
     ),
     "tensorflow": alone("tensorflow", pick(MODERN, "tensorflow", "keras") | latest("h5py")),
     "jax": alone("jax", pick(MODERN, "jax")),
     "torch": alone("torch", pick(MODERN, "torch")),
+    "keras-jax": keras_on("jax"),
+    "keras-torch": keras_on("torch"),
     "mxnet": alone("mxnet", pick(PINNED, "mxnet", "numpy")),
     "isolate": alone("isolate", {}),
     "spacy": Env(
@@ -245,6 +260,9 @@ def run_tests(session, env, *args):
         session.env["CROSSGRAD_TEST_ELSEWHERE"] = json.dumps(others)
     if not UNAVAILABLE:
         session.env["CROSSGRAD_TEST_MATRIX"] = json.dumps([each.has for each in MATRIX.values()])
+    session.env["KERAS_BACKEND"] = env.keras_backend or "tensorflow"
+    if env.keras_backend:
+        args = ("-o", "testpaths=plugins/crossgrad-keras", *args)
     scratch = Path(session.virtualenv.location)
     session.env["HYPOTHESIS_STORAGE_DIRECTORY"] = str(scratch / "hypothesis")
     options = ["-q", "-p", "matrix_plugin", "-o", f"cache_dir={scratch / 'pytest'}", *args, *session.posargs]
@@ -313,13 +331,17 @@ def git_plugins(session):
             python = new_environment(session, "env")
             # A plugin must bring its framework. torch is named only to get its CPU build.
             builds = pick(MODERN, name) if name == "torch" else {}
-            wanted = [*requirements(session, builds), *map(git_requirement, distributions([name]))]
+            plugins = [name, "jax"] if name == "keras" else [name]  # Keras needs a back end
+            wanted = [*requirements(session, builds), *map(git_requirement, distributions(plugins))]
             # Without --no-sources, uv takes a plugin with dynamic dependencies for part of a workspace.
             uv(session, "pip", "install", "-q", "--no-sources", "--python", python, *wanted)
-            listing = session.run(python, "-m", "crossgrad", "plugins", "--json", external=True, silent=True)
+            command = python, "-m", "crossgrad", "plugins", "--json"
+            variables = {"KERAS_BACKEND": "jax" if name == "keras" else "tensorflow"}
+            listing = session.run(*command, env=variables, external=True, silent=True)
             errors = {row["name"]: row["error"] for row in json.loads(listing)}
             # Without an extra to choose a CUDA version there is no CuPy, which the plugin must say.
-            if set(errors) != {"numpy", name} or errors["numpy"] or bool(errors[name]) != (name == "cupy"):
+            failed = {each for each, error in errors.items() if error}
+            if set(errors) != {"numpy", *plugins} or failed != {"cupy"}.intersection(plugins):
                 session.error(f"crossgrad-{name} alone gives {errors}")
 
 

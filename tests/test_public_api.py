@@ -17,6 +17,7 @@ MODULES = (
     "crossgrad.graph.op",
     "crossgrad.graph.lower",
     "crossgrad.testing.tables",
+    "crossgrad.keras_support",
 )
 
 

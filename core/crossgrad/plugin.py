@@ -32,11 +32,12 @@ from ._kernel.convert import convert, export, to_numpy
 from ._kernel.declaration import API_VERSION, Plugin
 from ._kernel.errors import suggest, type_name, with_context
 from ._kernel.function_params import FunctionParams
+from ._kernel.loading import hooks_named
 from ._kernel.private_api import missing_api, private_api
 from ._kernel.rules import AdamRule, AverageRule, Rule, SGDRule, Slots, Step, Stepper
 from ._kernel.tree import ONE_ARRAY, Structure, flatten, is_array, map_arrays
 from ._models.model import wrapper_for
-from ._models.trace_guard import PythonParts, TraceGuard
+from ._models.trace_guard import PythonParts, StandIn, TraceGuard
 from ._models.watched_values import Reach, Untraceable
 from ._old_paths import keep_old_paths
 from ._training.arrangement import Arrangement, Conversion
@@ -76,6 +77,7 @@ __all__ = [
     "Side",
     "Slots",
     "Spec",
+    "StandIn",
     "Step",
     "Stepper",
     "Structure",
@@ -91,6 +93,7 @@ __all__ = [
     "export",
     "flatten",
     "hookimpl",
+    "hooks_named",
     "is_array",
     "is_differentiable",
     "is_float",

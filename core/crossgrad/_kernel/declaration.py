@@ -32,6 +32,10 @@ class Plugin:
         layers: Versioned names for `cg.registry.layers`, and their factories.
         bookkeeping: Attributes of its models that the framework changes as they run, and that no result
             depends on. `cg.translate` does not take them for state.
+        claims: Says whether an instance of `array_types` or `model_types` is the plugin's, if not all are.
+        backend: For a library that computes with another framework, returns that framework's name. It gets
+            the library's functions, and the two names mean the same in `cg.wrap`. Its `mutable`,
+            `fixed_arrays`, `alignment` and `strided` replace these once the plugin has loaded.
     """
 
     module: str
@@ -50,3 +54,5 @@ class Plugin:
     numpy_on_gpu: bool = False
     layers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     bookkeeping: tuple[str, ...] = ()
+    claims: Callable[[Any], bool] | None = None
+    backend: Callable[[], str] | None = None

@@ -23,7 +23,7 @@ _BUILT_IN_PLUGIN = "crossgrad._builtin.numpy:plugin"
 INSTALL_HINTS = {
     "torch": "torch",
     "tensorflow": "tensorflow",
-    "keras": "tensorflow",
+    "keras": "keras",
     "mxnet": "mxnet",
     "jax": "jax",
     "jaxlib": "jax",
@@ -142,6 +142,10 @@ def _is_instance(value: object, dotted_class: str) -> bool:
     return isinstance(found, type) and isinstance(value, found)
 
 
+def _owns(plugin: Plugin, kinds: tuple[str, ...], value: object) -> bool:
+    return any(_is_instance(value, kind) for kind in kinds) and (not plugin.claims or plugin.claims(value))
+
+
 def _require_hinted_plugin(value: object) -> None:
     """Raise if the value comes from a well-known framework whose plugin is missing or broken."""
     for kind in type(value).__mro__:
@@ -153,11 +157,8 @@ def _require_hinted_plugin(value: object) -> None:
 
 def model_owners(native: object) -> list[Framework]:
     """Return the frameworks that declare the object's class among their `model_types`."""
-    owners = [
-        framework
-        for framework in _discover().by_name.values()
-        if any(_is_instance(native, kind) for kind in framework.plugin.model_types)
-    ]
+    installed = _discover().by_name.values()
+    owners = [each for each in installed if _owns(each.plugin, each.plugin.model_types, native)]
     if not owners:
         _require_hinted_plugin(native)
     return owners
@@ -166,7 +167,7 @@ def model_owners(native: object) -> list[Framework]:
 def array_owner(value: object) -> Framework | None:
     """Return the framework whose array this is, or None. Raise for an array that no plugin handles."""
     for framework in _discover().by_name.values():
-        if any(_is_instance(value, kind) for kind in framework.plugin.array_types):
+        if _owns(framework.plugin, framework.plugin.array_types, value):
             return framework
     looks_like_an_array = hasattr(type(value), "shape") and hasattr(type(value), "dtype")
     if looks_like_an_array and not isinstance(value, type):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib
 import pkgutil
@@ -15,7 +16,7 @@ import pluggy
 
 from .. import hookspecs
 from .declaration import Plugin
-from .discovery import DISABLE_VARIABLE, disabled_names, entry_points
+from .discovery import DISABLE_VARIABLE, disabled_names, entry_points, get_framework
 from .errors import CrossgradWarning, PluginError, suggest
 from .framework import Framework
 from .hooks import HOOK_NAMES, Hooks
@@ -37,6 +38,11 @@ def loaded_hooks(framework: Framework) -> Hooks | None:
     return _loaded.get(framework)
 
 
+def hooks_named(name: str) -> Hooks:
+    """Return a framework's hooks, for a plugin that has them run its models. See `Plugin.backend`."""
+    return hooks_of(get_framework(name))
+
+
 def seed_later_frameworks(value: int) -> None:
     """Have each framework that loads from now on seeded with `value`."""
     global _seed_for_later_frameworks
@@ -55,6 +61,10 @@ def _load(framework: Framework) -> Hooks:
             framework.problem = PluginError(_explain(framework.plugin, error))
             framework.problem.__cause__ = error
             framework.check()
+        if framework.plugin.backend:
+            below = vars(get_framework(framework.plugin.backend()).plugin)
+            traits = {name: below[name] for name in ("mutable", "fixed_arrays", "alignment", "strided")}
+            framework.plugin = dataclasses.replace(framework.plugin, **traits)
         implemented = implemented_hooks(manager)
         for name, extension in extensions().items():
             if not isinstance(extension, PluginError):

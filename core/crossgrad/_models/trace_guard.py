@@ -36,6 +36,18 @@ class PythonParts(NamedTuple):
     passed: Collection[Any] = ()
 
 
+class StandIn:
+    """A function that one plugin gives another, and that runs a model. A guard watches that model instead.
+
+    Attributes:
+        model: The user's model.
+        reach: How far to look into the objects of the model's library.
+    """
+
+    def __init__(self, model: Any, reach: Reach) -> None:
+        self.model, self.reach = model, reach
+
+
 class Attempt:
     """One run of a model's Python code for a trace.
 
@@ -162,7 +174,10 @@ class TraceGuard:
         if last is not None and last.is_current():
             return last
         roots, passed = self._find_parts()()
-        self._model = WatchedValues(roots, self._reach, set(map(id, passed)), self._self_written)
+        reach = self._reach
+        if isinstance(function := roots.get("self"), StandIn):
+            roots, reach = {"self": function.model}, function.reach
+        self._model = WatchedValues(roots, reach, set(map(id, passed)), self._self_written)
         if last is not None:
             self._last_changed = next(iter(last.description.differences(self._model.description)), None)
         return self._model

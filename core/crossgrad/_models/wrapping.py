@@ -5,6 +5,7 @@ from typing import Any
 from .._kernel.discovery import get_framework, model_owners, usable_frameworks
 from .._kernel.errors import ArgumentError, ArgumentTypeError, NotSupportedError, type_name
 from .._kernel.framework import Framework
+from .._kernel.loading import hooks_of
 from .._training.layer import Options, WrappedLayer, adapt
 from .._training.scaler import GradScaler
 
@@ -33,6 +34,10 @@ def _candidates(native: Any, framework: str | None) -> list[Framework]:
         named = get_framework(framework)
         named.check()
         owners = model_owners(native)
+        if named.plugin.backend and named not in owners:
+            named = _backend_of(named)
+        if front_ends := [each for each in owners if each.plugin.backend and _backend_of(each) is named]:
+            return front_ends
         if owners and named not in owners:
             raise ArgumentTypeError(
                 f"a {type_name(native)} is a {owners[0].name} model, not a {framework} one. Leave "
@@ -48,6 +53,12 @@ def _candidates(native: Any, framework: str | None) -> list[Framework]:
     else:
         advice = "Wrap a framework's model, or install the plugin for its framework."
     raise ArgumentTypeError(f"no plugin owns a {type_name(native)}; installed: {installed}. {advice}")
+
+
+def _backend_of(framework: Framework) -> Framework:
+    assert framework.plugin.backend is not None
+    hooks_of(framework)  # this explains a library that is missing or cannot be imported
+    return get_framework(framework.plugin.backend())
 
 
 def _check_options(options: Options) -> None:

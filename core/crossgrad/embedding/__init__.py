@@ -29,7 +29,7 @@ def embed(
 
     Args:
         model: A `cg.Model`, or a native model, which is wrapped. The result has it as `.model`.
-        host: `"torch"`, `"tensorflow"`, `"mxnet"`, `"thinc"` or `"jax"`.
+        host: `"torch"`, `"tensorflow"`, `"keras"`, `"mxnet"`, `"thinc"` or `"jax"`.
         output_shapes: For a host that traces. It is called like the layer, with a `crossgrad.embedding.Spec`
             for each array, and returns `Spec`s nested like the output. By default the model's framework
             is asked.

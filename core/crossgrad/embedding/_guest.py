@@ -27,7 +27,7 @@ from .._training.snapshots import write_differing
 from .._training.weight_records import tick
 from ._call import Call
 from ._link import Link, can_share
-from ._loan import after_enclosing_loan
+from ._loan import Loan, after_enclosing_loan
 from ._memory import batches, require_separate
 from ._own_losses import OwnLosses
 from ._pair import Pair
@@ -90,6 +90,10 @@ class Guest:
     def with_model(self, model: Model) -> Guest:
         """Return a guest with the same settings on another model, such as a copy of this one's."""
         return Guest(model, self.host, output_shapes=self.output_shapes, add_losses=self.add_losses)
+
+    def in_host(self, host: str) -> Guest:
+        """Return a guest with the same model and settings for another host, such as this one's back end."""
+        return Guest(self.model, host, output_shapes=self.output_shapes, add_losses=self.add_losses)
 
     @property
     def handles(self) -> list[Handle]:
@@ -167,6 +171,11 @@ class Guest:
                 write_differing(layer, values)
                 for link in (*layer.links, *self._peers()):
                     link.push()
+
+    def projected(self, name: str, value: NDArray) -> NDArray:
+        """Return what the constraint of a weight makes of this value, and leave the weight as it is."""
+        with Loan(self.layers, by_layer(self.layers, {name: value})).active():
+            return numpy_copies(self.layers.constrained_values([name]))[name]
 
     def require_separate_weights(self) -> None:
         """Raise if two trainable weights that the host holds copies of overlap in memory.

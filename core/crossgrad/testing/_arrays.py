@@ -59,9 +59,8 @@ class ArrayConformance(Kit):
         converted = convert(array, self.framework, copy=copy)
         framework = get_framework(self.framework)
         if "convert_inputs" in hooks_of(framework).implemented and framework.plugin.array_types:
-            expect(
-                framework_of(converted).name == self.framework, "convert_inputs must return its own arrays"
-            )
+            owner = framework.plugin.backend() if framework.plugin.backend else self.framework
+            expect(framework_of(converted).name == owner, "convert_inputs must return its own arrays")
         advice = "convert_inputs and convert_outputs must keep the shape, the dtype and every value"
         for result in (converted, convert(converted, self.framework, copy=copy), convert(converted, "numpy")):
             back = to_numpy(result)

@@ -1,5 +1,7 @@
 """TensorFlow and Keras for crossgrad. Importing this module imports neither."""
 
+import sys
+
 from crossgrad.plugin import Plugin, keep_old_paths, wrapper_for
 
 keep_old_paths(
@@ -15,6 +17,13 @@ TensorFlowWrapper = wrapper_for("tensorflow")
 def register_layers() -> None:
     """Make crossgrad's layers known to `keras.models.load_model`. This imports TensorFlow."""
     from ._host import layer, translated  # noqa: F401
+
+
+def _computes_with_tensorflow(value: object) -> bool:
+    keras = sys.modules.get("keras")
+    if keras is None or not isinstance(value, keras.Layer | keras.Variable):
+        return True
+    return keras.backend.backend() == "tensorflow"
 
 
 plugin = Plugin(
@@ -47,6 +56,7 @@ plugin = Plugin(
         "tensorflow.Module",
         "tensorflow.__internal__.tracking.AutoTrackable",  # all that a loaded SavedModel's class derives from
     ),
+    claims=_computes_with_tensorflow,
     install="pip install tensorflow-cpu",
     mutable=False,
     alignment=64,

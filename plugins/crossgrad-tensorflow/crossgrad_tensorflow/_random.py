@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from crossgrad import NotSupportedError, ShapeError
+from crossgrad.keras_support import first_alike
 from crossgrad.plugin import NDArray, hookimpl
 
 from ._compat import keras2
@@ -38,9 +39,8 @@ def reseed(handle: TensorFlowHandle, value: int) -> bool:
     # This comes first, since a host may go on after the error, and must then get new masks from the rest.
     handle.awaits_seed = False
     generators = [handle.generator, *handle.parts().generators.values()]
-    # Generators that would draw alike, as for an image and its mask, must still do so.
     states = [state.numpy().tobytes() for state in read_all(list(map(state_of, generators)))]
-    seeding.restart(generators, value, positions=[states.index(state) for state in states])
+    seeding.restart(generators, value, positions=first_alike(states))
     if handle.hides_draws:
         raise NotSupportedError(
             "it draws from tf.random or tf.nn.dropout, whose state TensorFlow hides, so its draws cannot be "

@@ -15,7 +15,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support.processes import run_code
 
 import crossgrad as cg
-from crossgrad_tensorflow._compat import graphs, randomness, scopes, variables
+from crossgrad import keras_support
+from crossgrad_tensorflow._compat import graphs, randomness, variables
 from crossgrad_tensorflow._handle import hooks
 from crossgrad_tensorflow._random import reseed
 from crossgrad_tensorflow._resize import get_widths
@@ -27,7 +28,7 @@ X = np.arange(6, dtype="f").reshape(2, 3)
 
 @pytest.fixture(autouse=True)
 def forget_probes():
-    probes = [scopes.scope_names, randomness.recognizes_draws, variables.check_tracking_attributes]
+    probes = [keras_support.scope_names, randomness.recognizes_draws, variables.check_tracking_attributes]
     for probe in probes:
         probe.cache_clear()
     yield
@@ -67,7 +68,11 @@ def redirect_keras_scopes(monkeypatch, get, set):
 
 
 def test_the_probe_finds_keras_scopes_and_nothing_else():
-    assert sorted(scopes.scope_names()) == ["autocast_scope", "current_call_ctx", "stateless_scope"]
+    assert sorted(keras_support.scope_names(keras)) == [
+        "autocast_scope",
+        "current_call_ctx",
+        "stateless_scope",
+    ]
 
 
 def test_a_model_stays_apart_from_its_caller_when_keras_renames_its_scopes(monkeypatch):

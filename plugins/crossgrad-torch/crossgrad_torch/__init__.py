@@ -1,5 +1,7 @@
 """PyTorch for crossgrad. Importing this module does not import torch."""
 
+import sys
+
 from crossgrad.plugin import Plugin, keep_old_paths, wrapper_for
 
 keep_old_paths(
@@ -10,6 +12,12 @@ keep_old_paths(
 )
 
 PyTorchWrapper = wrapper_for("torch")
+
+
+def _is_no_keras_layer(value: object) -> bool:
+    """Keras on torch makes modules, but they take their mode as an argument and name their own weights."""
+    return not isinstance(value, getattr(sys.modules.get("keras"), "Layer", ()))
+
 
 plugin = Plugin(
     module="torch",
@@ -28,6 +36,7 @@ plugin = Plugin(
     ),
     array_types=("torch.Tensor",),
     model_types=("torch.nn.Module",),
+    claims=_is_no_keras_layer,
     mixed_precision=True,
     layers={"PyTorchWrapper.v1": PyTorchWrapper},
 )

@@ -1,14 +1,13 @@
 """What an embedded model needs in order to act as a Keras layer."""
 
-import functools
-import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from types import CodeType
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import keras
 import tensorflow as tf
+
+from crossgrad.keras_support import HostOfGuest, is_called_from
 
 from . import keras2
 from .lookup import private_attribute, private_function, require_attributes
@@ -45,30 +44,9 @@ def order_accesses_after(tensor: tf.Tensor, storages: Sequence[tf.Variable]) -> 
             tf.raw_ops.IdentityN(input=handles)
 
 
-@functools.cache
-def _code_within(function: Callable[..., Any]) -> dict[int, CodeType]:
-    """Return the code of a function and of the functions defined in it, by id."""
-    found = [inspect.unwrap(function).__code__]
-    for code in found:
-        found += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    return {id(code): code for code in found}
-
-
-def _is_called_from(function: Callable[..., Any]) -> bool:
-    codes, frame = _code_within(function), inspect.currentframe()
-    while frame is not None and id(frame.f_code) not in codes:
-        frame = frame.f_back
-    return frame is not None
-
-
 def in_recompute_grad() -> bool:
     """Return whether `tf.recompute_grad` is running the caller. It leaves no sign but its frames."""
-    return _is_called_from(tf.recompute_grad)
-
-
-def is_being_pickled() -> bool:
-    """Return whether Keras is saving a model in order to pickle or copy it. Only its frames tell."""
-    return _is_called_from(keras.Model.__reduce__)
+    return is_called_from(tf.recompute_grad)
 
 
 class ObservedVariable(keras.Variable):  # type: ignore[misc]
@@ -137,16 +115,8 @@ class HostLayer(keras.layers.Layer):  # type: ignore[misc]
             self._track_trackable(variable, name)
 
 
-class ObservedLayer(HostLayer):
+class ObservedLayer(HostLayer, HostOfGuest):
     """A layer that is told of `tf.train.Checkpoint`s and of exports. Keras has no public hook for either."""
-
-    def sync_guest(self) -> None:
-        """Called before the variables are read for a checkpoint or a copy, and after they are swapped."""
-        raise NotImplementedError
-
-    def after_copying(self) -> None:
-        """Called on a copy that has been made attribute by attribute, as part of a wrapped model."""
-        raise NotImplementedError
 
     def refuse_export(self) -> NoReturn:
         raise NotImplementedError

@@ -71,16 +71,6 @@ def state_of(generator: Any) -> tf.Variable:
     return storage_of(private_attribute(keras, generator, "state", "save and restore random state"))
 
 
-def was_made_without_seed(generator: Any) -> bool:
-    """Return whether it is a Keras generator for which the user chose no seed."""
-    if not isinstance(generator, keras.random.SeedGenerator):
-        return False
-    try:
-        return keras.random.SeedGenerator.get_config(generator)["seed"] is None
-    except (AttributeError, KeyError) as error:
-        raise missing_api(keras, "the seed in SeedGenerator.get_config()", "apply cg.seed") from error
-
-
 def restart_generator(generator: Any, seed: int) -> None:
     """Put a generator in the state that a new one with this seed has. Keras has no method for that."""
     if isinstance(generator, tf.random.Generator):

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from crossgrad.keras_support import forget_compiled_functions, has_been_called
 from crossgrad.plugin import (
     BoundedCache,
     Compile,
@@ -23,7 +24,6 @@ from .._arrays import is_differentiable, to_numpy_dtype
 from .._compat import keras2, loaded
 from .._compat.copying import deep_copy
 from .._compat.devices import device_name, tf_device
-from .._compat.layers import forget_compiled_functions, has_been_called
 from .._compat.randomness import state_of
 from .._compat.variables import storage_of
 from .parts import Parts, is_layer, is_loaded
@@ -174,9 +174,7 @@ class TensorFlowHandle(Handle):
 
     def note_new_storage(self) -> None:
         """Drop our traces and Keras's own, since they hold variables that have been replaced."""
-        for layer in self.parts().layers.values():
-            if isinstance(layer, keras.Model):
-                forget_compiled_functions(layer)
+        forget_compiled_functions(keras, self.parts().layers.values())
         for layer in self.parts().keras2_layers:
             keras2.forget_compiled_functions(layer)
         self.redrawing = SeededDraws(self.generator)

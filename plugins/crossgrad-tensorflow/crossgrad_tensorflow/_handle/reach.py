@@ -3,14 +3,13 @@
 import keras
 import tensorflow as tf
 
+from crossgrad.keras_support import BOOKKEEPING, HOLDERS_OF_SETTINGS, LEADS_TO_PARTS
 from crossgrad.plugin import Reach
 
 from .._compat import keras2
-from .._compat.layers import BOOKKEEPING, LEADS_TO_PARTS
 from .._compat.variables import is_tracking_attribute, plain_container
 
-_CLASSES = ("Layer", "Variable", "Regularizer", "Constraint", "Loss")
-_ENTERED = {f"{package}.{name}" for package in ("keras", "tf_keras") for name in _CLASSES}
+_ENTERED = {f"{package}.{name}" for package in ("keras", "tf_keras") for name in HOLDERS_OF_SETTINGS}
 
 
 def _is_bookkeeping(owner: object, name: str) -> bool:

@@ -3,12 +3,15 @@
 import itertools
 import random
 import weakref
-import zlib
 from collections.abc import Iterable
 from typing import Any
 
+import keras
+
+from crossgrad.keras_support import seed_at, was_made_without_seed
+
 from .._compat import keras2
-from .._compat.randomness import recognizes_draws, restart_generator, was_made_without_seed
+from .._compat.randomness import recognizes_draws, restart_generator
 from .handle import TensorFlowHandle
 
 _handles: weakref.WeakSet[TensorFlowHandle] = weakref.WeakSet()
@@ -48,7 +51,7 @@ def apply_pending_seed(handle: TensorFlowHandle) -> None:
     if not handle.awaits_seed:
         return
     parts = handle.parts()
-    unseeded = list(filter(was_made_without_seed, parts.generators.values()))
+    unseeded = [each for each in parts.generators.values() if was_made_without_seed(keras, each)]
     unseeded += [keras2.generator_of(drawer) for drawer in parts.drawers if not keras2.has_seed(drawer)]
     restart([handle.generator, *unseeded], next_seed())
     # TensorFlow's own random operations take their seeds when they are traced.
@@ -60,5 +63,4 @@ def apply_pending_seed(handle: TensorFlowHandle) -> None:
 def restart(generators: Iterable[Any], value: int, positions: Iterable[int] | None = None) -> None:
     """Give each generator a seed that depends only on `value` and its position, here or in `positions`."""
     for index, generator in zip(positions or itertools.count(), generators, strict=False):
-        seed = zlib.crc32(f"{value} {index}".encode()) >> 1  # 31 bits, so that it fits an int32
-        restart_generator(generator, seed)
+        restart_generator(generator, seed_at(value, index))

@@ -1,22 +1,20 @@
 """A guest as a Keras layer."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import keras
 import tensorflow as tf
 
-from crossgrad import ArgumentError, CrossgradError, Model, NotSupportedError, wrap
+from crossgrad import Model, NotSupportedError, keras_support
 from crossgrad.embedding import Guest
 from crossgrad.plugin import NDArray
 
-from .._compat.hosting import ObservedLayer, in_xla, is_being_pickled
+from .._compat.hosting import ObservedLayer, in_xla
 from .._compat.keras2 import refuse_as_host
 from .._compat.randomness import state_of
-from . import files
 from .call import GuestCall
-from .nesting import as_tensor, plain
+from .nesting import as_tensor
 from .randomness import make_generator
 from .weights import GuestState, VariableStore, cannot_export, make_variables
 
@@ -77,36 +75,12 @@ class Embedded(ObservedLayer):
         return _unpickle, (self._guest, self.name, self.trainable, state_of(self.seed_generator).numpy())
 
     def get_config(self) -> dict[str, Any]:
-        if is_being_pickled():
-            raise NotSupportedError(
-                f"Keras pickles and copies a model through a .keras file, which would lose the embedded "
-                f"{self._guest.name!r}. Pickle or copy the embedded layer itself, or use save and load_model."
-            )
-        return {
-            "name": self.name,
-            "trainable": self.trainable,
-            "add_losses": self._guest.add_losses,
-            "needs_output_shapes": self._guest.output_shapes is not None,
-            "order": list(self.embedded),
-            # Keras prints the config if it does not know this class, which is when the advice is needed.
-            "how_to_load": files.how_to_load(self.name),
-        }
+        return keras_support.layer_config(keras, self, self._guest)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Embedded":
-        name, add_losses = config["name"], config["add_losses"]
-        given = files.given_guest(name)
-        model, output_shapes = given, None
-        if isinstance(given, Embedded):
-            model, output_shapes = given.model, given._guest.output_shapes
-        if config["needs_output_shapes"] and output_shapes is None:
-            raise ArgumentError(
-                f"the layer {name!r} was saved with output_shapes, which a file cannot hold. Pass "
-                f"custom_objects={{{name!r}: cg.embed(guest, 'tensorflow', output_shapes=...)}}."
-            )
-        model = model if isinstance(model, Model) else wrap(model)
-        guest = Guest(model, "tensorflow", output_shapes=output_shapes, add_losses=add_losses)
-        return cls(guest, name, config["trainable"], order=config["order"])
+        guest = keras_support.guest_for_config(keras, config, "tensorflow", Embedded)
+        return cls(guest, config["name"], config["trainable"], order=config["order"])
 
     def refuse_export(self) -> NoReturn:
         raise cannot_export(self._guest)
@@ -123,12 +97,12 @@ class Embedded(ObservedLayer):
 
     def save_own_variables(self, store: Any) -> None:
         self._guest.sync()
-        files.save_variables(self.embedded, store)
+        keras_support.save_variables(self.embedded, store)
 
     def load_own_variables(self, store: Any) -> None:
         # An earlier write to the native model is taken in now. Found later, it would undo the load.
         self._guest.sync()
-        files.load_variables(self._guest.name, self.embedded, store)
+        keras_support.load_variables(self._guest.name, self.embedded, store)
 
     # Calling
 
@@ -159,7 +133,7 @@ class Embedded(ObservedLayer):
             output, losses = output
             for loss in losses:
                 self.add_loss(loss)
-        return plain(output) if self._is_in_functional_model else output
+        return keras_support.plain(output) if self._is_in_functional_model else output
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         self._is_in_functional_model = True
@@ -169,24 +143,15 @@ class Embedded(ObservedLayer):
     def compute_output_shape(self, input_shape: Any) -> Any:
         """The inputs' dtypes are not given, so they are taken to be floats, or else integers such as ids."""
 
-        def shapes_for(dtype: str) -> Any:
-            inputs = keras.tree.map_shape_structure(
-                lambda shape: keras.KerasTensor(shape, dtype), input_shape
-            )
-            was_in_model = self._is_in_functional_model
-            try:
-                return keras.tree.map_structure(lambda y: y.shape, self.compute_output_spec(inputs))
-            finally:
-                self._is_in_functional_model = was_in_model
-
         if isinstance(input_shape, tf.TensorShape):
             input_shape = tuple(input_shape)
+        was_in_model = self._is_in_functional_model
         try:
-            return shapes_for(self.compute_dtype)
-        except CrossgradError:
-            with contextlib.suppress(CrossgradError):
-                return shapes_for("int64")
-            raise
+            return keras_support.output_shape(
+                keras, self.compute_output_spec, input_shape, self.compute_dtype
+            )
+        finally:
+            self._is_in_functional_model = was_in_model
 
 
 def _unpickle(guest: Guest, name: str, trainable: bool, generator_state: NDArray) -> Embedded:

@@ -9,17 +9,16 @@ import tensorflow as tf
 
 from crossgrad import NotSupportedError
 from crossgrad.graph import Blueprint, Program, Runner
+from crossgrad.keras_support import load_variables, plain, save_variables, variable_name
 from crossgrad.plugin import NDArray, Spec, convert, is_float, map_arrays, numpy_dtype, to_numpy
 
 from .. import _table
 from .._compat.hosting import HostLayer, in_recompute_grad
 from .._compat.keras2 import refuse_as_host
 from .._compat.randomness import state_of
-from . import files
 from .mixed_precision import mixed_table
-from .nesting import as_tensor, plain
+from .nesting import as_tensor
 from .randomness import make_generator, next_key
-from .weights import keras_name
 
 
 @keras.saving.register_keras_serializable("crossgrad")
@@ -86,10 +85,10 @@ class Translated(HostLayer):
         return layer
 
     def save_own_variables(self, store: Any) -> None:
-        files.save_variables(self.embedded, store)
+        save_variables(self.embedded, store)
 
     def load_own_variables(self, store: Any) -> None:
-        files.load_variables(self._parts.program.name, self.embedded, store)
+        load_variables(self._parts.program.name, self.embedded, store)
 
     def optional_checkpoint_state(self) -> tf.Variable:
         return state_of(self.seed_generator)
@@ -161,7 +160,7 @@ class _Parts:
 
 def _weight(name: str, value: tf.Tensor, trainable: bool) -> keras.Variable:
     return keras.Variable(
-        value, dtype=value.dtype.name, trainable=trainable, autocast=False, name=keras_name(name)
+        value, dtype=value.dtype.name, trainable=trainable, autocast=False, name=variable_name(name)
     )
 
 
@@ -174,7 +173,7 @@ def _state(name: str, value: tf.Tensor) -> keras.Variable:
         trainable=False,
         autocast=False,
         aggregation=aggregation,
-        name=keras_name(name),
+        name=variable_name(name),
     )
 
 

@@ -1,6 +1,5 @@
 """The Keras variables that stand for an embedded model's weights and state."""
 
-import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -9,6 +8,7 @@ import tensorflow as tf
 
 from crossgrad import NotSupportedError
 from crossgrad.embedding import Guest
+from crossgrad.keras_support import variable_name
 
 from .._compat.hosting import ObservedVariable, in_xla
 from .._compat.storage import read_all
@@ -123,10 +123,6 @@ class GuestWeight(GuestVariable):
             callback(guest, self._write_through, [assigned], like=[DONE], may_assign=[self])
 
 
-def keras_name(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9.]", "_", name)
-
-
 def make_variables(guest: Guest, order: Sequence[str]) -> tuple[dict[str, keras.Variable], list[str]]:
     """Return a variable for each weight and then for all state, and the names of the state.
 
@@ -143,7 +139,7 @@ def make_variables(guest: Guest, order: Sequence[str]) -> tuple[dict[str, keras.
             variables[name] = held[name]
             continue
         weight = GuestWeight(
-            params[name], trainable=name not in frozen, autocast=False, name=keras_name(name)
+            params[name], trainable=name not in frozen, autocast=False, name=variable_name(name)
         )
         weight.attach(steps, name, is_exposed=is_exposed)
         variables[name] = weight
@@ -153,6 +149,6 @@ def make_variables(guest: Guest, order: Sequence[str]) -> tuple[dict[str, keras.
         if name in held:
             variables[name] = held[name]
             continue
-        variables[name] = GuestState(value, trainable=False, autocast=False, name=keras_name(name))
+        variables[name] = GuestState(value, trainable=False, autocast=False, name=variable_name(name))
         variables[name].attach(guest, name)
     return variables, list(state)

@@ -1,10 +1,9 @@
 """The hooks that build a layer, module or function, and run it forward and backward."""
 
-import contextlib
-
 import keras
 import tensorflow as tf
 
+from crossgrad.keras_support import build_for_width
 from crossgrad.plugin import Precision, Shapes, Spec, Structure, Wanted, Widths, hookimpl
 
 from .._compat.devices import tf_device
@@ -60,20 +59,10 @@ def trace_shapes(
     return find_shapes(handle, inputs, Request(structure, train, wanted=None, precision=precision))
 
 
-def _build(layer: keras.Layer, x: keras.KerasTensor) -> keras.KerasTensor:
-    if not isinstance(layer, keras.Sequential):
-        return layer(x)
-    # The layers are built one by one, because a Sequential that is built accepts only inputs of that rank.
-    for child in layer.layers:
-        x = _build(child, x)
-    return x
-
-
 @hookimpl
 def initialize(handle: TensorFlowHandle, inputs: list[tf.Tensor] | None, widths: Widths) -> bool:
     native = handle.native
     if inputs is None and widths.n_in and isinstance(native, keras.Layer) and not handle.variables().built:
-        # A layer that refuses a batch of vectors, such as a convolution, waits for a sample.
-        with tf.device(tf_device(handle.placement().device)), contextlib.suppress(ValueError):
-            _build(native, keras.KerasTensor((None, widths.n_in), native.input_dtype))
+        with tf.device(tf_device(handle.placement().device)):
+            build_for_width(keras, native, widths.n_in)
     return True

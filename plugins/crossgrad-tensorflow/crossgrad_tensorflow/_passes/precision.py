@@ -9,9 +9,9 @@ import keras
 import tensorflow as tf
 
 from crossgrad import NotSupportedError
+from crossgrad.keras_support import mixed_policies
 from crossgrad.plugin import Precision, map_arrays
 
-from .._compat.layers import dtype_policy_attribute
 from .._compat.variables import is_tracking_attribute
 from .._handle.parts import Parts
 
@@ -63,12 +63,6 @@ def computing_in(precision: Precision, parts: Parts) -> Iterator[None]:
         vars(owner)[key] = value
 
     try:
-        policy = keras.DTypePolicy(f"mixed_{precision}")
-        for layer in parts.layers.values():
-            # These only route tensors, and a cast there would round token ids that are given as floats.
-            routes = isinstance(layer, keras.Sequential | keras.Function | keras.layers.InputLayer)
-            if layer.dtype_policy.name == "float32" and not routes:
-                replace(layer, dtype_policy_attribute(layer), policy)
         for module in parts.modules:
             for key, value in list(vars(module).items()):
                 if not is_tracking_attribute(key) and _holds_any(value, weights):
@@ -76,7 +70,7 @@ def computing_in(precision: Precision, parts: Parts) -> Iterator[None]:
                         lambda leaf: tf.cast(leaf, precision) if id(leaf) in weights else leaf, value
                     )
                     replace(module, key, cast)
-        with _inlining:
+        with mixed_policies(keras, parts.layers.values(), precision), _inlining:
             yield
     finally:
         for attributes, key, value in replaced:

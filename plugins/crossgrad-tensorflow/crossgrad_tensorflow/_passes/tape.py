@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from crossgrad import CrossgradWarning, NotSupportedError
+from crossgrad.keras_support import LOST_MASK
 from crossgrad.plugin import Precision, Structure, Wanted, flatten, type_name
 
 from .._compat import keras2
@@ -141,10 +142,7 @@ def _warn_of_masks(handle: TensorFlowHandle, outputs: Sequence[Any]) -> None:
     try:
         if all(mask_of(y) is None for y in outputs):
             return
-        message = (
-            "This layer's output has a Keras mask, which does not leave it: a later layer would count the "
-            "padding. Keep the layers that use the mask in one Keras model, or return the mask as an output."
-        )
+        message = LOST_MASK
     except NotSupportedError as error:  # only this warning depends on reading masks, so the pass goes on
         message = str(error)
     handle.has_warned_of_masks = True

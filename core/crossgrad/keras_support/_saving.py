@@ -5,25 +5,23 @@ The public `save_weights` exists only on a `keras.Model`, and takes only paths w
 
 import inspect
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-import keras
-
-from crossgrad.plugin import missing_api, private_api
-
-from .lookup import require_attributes
+from .._kernel.private_api import missing_api, private_api
+from ._lookup import require_attributes
 
 _SAVE_STATE = "keras.src.saving.saving_lib._save_state"
 _PURPOSE = "read and write Keras's weights files"
 
 
-def _store_class() -> Any:
+def _store_class(keras: ModuleType) -> Any:
     store_class = private_api(keras, "keras.src.saving.saving_lib.H5IOStore", _PURPOSE)
     require_attributes(keras, store_class, ["make", "close"], _PURPOSE)
     return store_class
 
 
-def _save(layer: keras.Layer, store: Any) -> None:
+def _save(keras: ModuleType, layer: Any, store: Any) -> None:
     save_state = private_api(keras, _SAVE_STATE, _PURPOSE)
     try:
         call = inspect.signature(save_state).bind(
@@ -34,19 +32,19 @@ def _save(layer: keras.Layer, store: Any) -> None:
     save_state(*call.args, **call.kwargs)
 
 
-def write_weights(layer: keras.Layer, path: Path) -> None:
-    store = _store_class()(path, mode="w")
+def write_weights(keras: ModuleType, layer: Any, path: Path) -> None:
+    store = _store_class(keras)(path, mode="w")
     try:
-        _save(layer, store)
+        _save(keras, layer, store)
     finally:
         store.close()
 
 
-def file_layout(layer: keras.Layer) -> dict[str, Any]:
+def file_layout(keras: ModuleType, layer: Any) -> dict[str, Any]:
     """Return what Keras would write at each path inside a weights file, without writing one."""
     groups: dict[str, dict[str, Any]] = {}
 
-    class Recorder(_store_class()):  # type: ignore[misc]
+    class Recorder(_store_class(keras)):  # type: ignore[misc]
         """Takes the place of a file. Keras accepts only subclasses of its own store."""
 
         def __init__(self) -> None:
@@ -58,5 +56,5 @@ def file_layout(layer: keras.Layer) -> dict[str, Any]:
         def make(self, path: str, metadata: Any = None) -> dict[str, Any]:
             return groups.setdefault(f"{path}/vars".lstrip("/"), {})
 
-    _save(layer, Recorder())
+    _save(keras, layer, Recorder())
     return {f"{group}/{key}": value for group, entries in groups.items() for key, value in entries.items()}

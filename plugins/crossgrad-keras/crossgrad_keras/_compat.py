@@ -1,0 +1,135 @@
+"""Every private part of Keras that this plugin uses, apart from those in `crossgrad.keras_support`."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from crossgrad import keras_support
+from crossgrad.keras_support import private_attribute, require_attributes
+from crossgrad.plugin import private_api
+
+_EMBEDDING = "embed a model in Keras"
+
+# What a layer keeps for Keras and for torch.
+BOOKKEEPING = keras_support.BOOKKEEPING | {"_loss_ids", "_modules", "_torch_params", "_tracker"}
+
+
+def is_bookkeeping(owner: object, name: str) -> bool:
+    """Return whether no trace depends on an attribute. A variable's value is passed in each call."""
+    if isinstance(owner, keras.Variable):
+        return name in ("_value", "kept")
+    return isinstance(owner, keras.Layer) and name in BOOKKEEPING and name not in keras_support.LEADS_TO_PARTS
+
+
+def storage_of(variable: keras.Variable) -> Any:
+    """Return the array behind a variable, or None. The public `value` may be a cast or a stand-in."""
+    return private_attribute(keras, variable, "_value", "read and update Keras's weights")
+
+
+def assign_now(variable: keras.Variable, value: Any) -> None:
+    """Overwrite a variable, also inside a caller's stateless scope, which would swallow `assign`."""
+    private_attribute(keras, variable, "_direct_assign", "update Keras's weights")(value)
+
+
+def replace_storage(variable: keras.Variable, value: Any) -> None:
+    """Make a variable hold this very array."""
+    storage_of(variable)
+    variable._value = value
+
+
+def state_of(generator: keras.random.SeedGenerator) -> keras.Variable:
+    """Return the variable that holds a generator's state. Keras does not document it."""
+    return private_attribute(keras, generator, "state", "save and restore random state")
+
+
+def sublayers_of(layer: keras.Layer) -> list[keras.Layer]:
+    """Return a layer's own sublayers, in the order in which it got them."""
+    return private_attribute(keras, layer, "_layers", "name a layer's weights")
+
+
+def submodules_of(layer: keras.Layer) -> dict[str, Any]:
+    """Return the live table in which torch keeps the attributes that are modules. JAX has none."""
+    return vars(layer).get("_modules", {})
+
+
+def forget_torch_parameters(layer: keras.Layer) -> None:
+    """Have a layer list its variables anew when torch next asks for its parameters."""
+    submodules_of(layer).pop("_torch_params", None)
+
+
+def has_mask(array: Any) -> bool:
+    """Return whether a layer has attached a mask to the array. No public API reads it."""
+    get = private_api(
+        keras, "keras.src.backend.common.masking.get_keras_mask", "warn when a mask would be lost"
+    )
+    return get(array) is not None
+
+
+def in_stateless_scope() -> bool:
+    return private_api(keras, "keras.src.backend.common.stateless_scope.in_stateless_scope", _EMBEDDING)()
+
+
+def in_symbolic_scope() -> bool:
+    """Return whether Keras is running the caller only to build layers and find shapes."""
+    return private_api(keras, "keras.src.backend.common.symbolic_scope.in_symbolic_scope", _EMBEDDING)()
+
+
+def set_global_seed_generator(generator: keras.random.SeedGenerator) -> None:
+    name = private_api(keras, "keras.src.random.seed_generator.GLOBAL_SEED_GENERATOR", _EMBEDDING)
+    private_api(keras, "keras.src.backend.common.global_state.set_global_attribute", _EMBEDDING)(
+        name, generator
+    )
+
+
+def allow_any_positional_argument(layer: keras.Layer) -> None:
+    require_attributes(keras, layer, ["_allow_non_tensor_positional_args"], _EMBEDDING)
+    layer._allow_non_tensor_positional_args = True
+
+
+class ObservedVariable(keras.Variable):  # type: ignore[misc]
+    """A variable that is told of assignments. Keras has no public hook for that."""
+
+    _is_made = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        require_attributes(keras, keras.Variable, ["_direct_assign"], _EMBEDDING)
+        super().__init__(*args, **kwargs)
+        self._is_made = True
+
+    def after_assignment(self) -> None:
+        raise NotImplementedError
+
+    def _direct_assign(self, value: Any) -> None:
+        if not self._is_made:  # on JAX the first value is assigned too
+            super()._direct_assign(value)
+        elif value is not self._value:
+            super()._direct_assign(value)
+            self.after_assignment()
+
+
+_patching = threading.RLock()
+
+
+@contextlib.contextmanager
+def choosing_torch_generators(choose: Callable[[Any], bool]) -> Iterator[None]:
+    """Have this thread's draws use torch's global generator where `choose(seed)` is true.
+
+    Otherwise Keras seeds a new generator for each draw, from the values in a `SeedGenerator`.
+    """
+    purpose = "translate a Keras model that draws random numbers"
+    module = private_api(keras, "keras.src.backend.torch.random", purpose)
+    thread = threading.get_ident()
+    with _patching:
+        original = private_attribute(keras, module, "torch_seed_generator", purpose)
+
+        def generator_for(seed: Any) -> Any:
+            return None if threading.get_ident() == thread and choose(seed) else original(seed)
+
+        module.torch_seed_generator = generator_for
+        try:
+            yield
+        finally:
+            module.torch_seed_generator = original

@@ -1,0 +1,120 @@
+"""Keras beside the framework that is not its back end."""
+
+import keras
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from support.keras_networks import RATE, TARGET, X, assert_same_weights, body, fitted, head
+
+import crossgrad as cg
+
+pytestmark = [
+    pytest.mark.needs("jax", "torch", "optax"),
+    pytest.mark.filterwarnings("error::crossgrad.CrossgradWarning"),
+]
+FOREIGN = {"jax": "torch", "torch": "jax"}[keras.backend.backend()]
+
+
+def train_in_torch(model):
+    import torch
+
+    layer = cg.embed(model, "torch", add_losses=False)
+    optimizer = torch.optim.SGD(layer.parameters(), RATE)
+    for _ in range(4):
+        optimizer.zero_grad()
+        loss = torch.nn.functional.mse_loss(layer(torch.tensor(X)), torch.tensor(TARGET))
+        (loss + sum(layer.losses)).backward()
+        optimizer.step()
+
+
+def train_in_jax(model):
+    import jax
+
+    f = cg.embed(model, "jax", add_losses=False)
+
+    def loss(params, state):
+        (Y, losses), state = f.train(params, state, jax.random.key(0), X)
+        return ((Y - TARGET) ** 2).mean() + sum(losses), state
+
+    params, state, gradient = f.params, f.state, jax.jit(jax.grad(loss, has_aux=True))
+    for _ in range(4):
+        grads, state = gradient(params, state)
+        params = {name: value - RATE * grads[name] for name, value in params.items()}
+    f.params, f.state = params, state
+
+
+@pytest.mark.parametrize("train", [train_in_torch, train_in_jax])
+def test_a_host_trains_it_as_fit_does(train):
+    expected, first, second = fitted(body(dropout=0), head()), body(dropout=0), head()
+    train(cg.chain(first, second))
+    assert_same_weights(keras.Sequential([first, second]), expected)
+
+
+def test_dropout_in_a_torch_host_follows_the_hosts_generator_and_is_differentiated():
+    import torch
+
+    layer, x = cg.embed(keras.layers.Dropout(0.5), "torch"), torch.ones(1, 64, requires_grad=True)
+    torch.manual_seed(0)
+    first, second = layer(x), layer(x)
+    torch.manual_seed(0)
+    assert torch.equal(layer(x), first)
+    assert not torch.equal(first, second)
+    assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
+
+
+def test_fit_trains_a_torch_guest_like_kerass_own_layers():
+    import torch
+
+    twin = keras.Sequential(
+        [
+            keras.Input((4,)),
+            keras.layers.Dense(3, use_bias=False),
+            keras.layers.BatchNormalization(momentum=0.9, epsilon=1e-5),
+        ]
+    )
+    native = torch.nn.Sequential(torch.nn.Linear(4, 3, bias=False), torch.nn.BatchNorm1d(3))
+    native[0].weight.data = torch.tensor(twin.get_weights()[0].T.copy())
+    fitted(twin, head())
+    fitted(cg.embed(native, "keras"), head())
+    kernel, gamma, beta, mean, _ = twin.get_weights()
+    found = native[0].weight.T, native[1].weight, native[1].bias, native[1].running_mean
+    for one, other in zip(found, [kernel, gamma, beta, mean], strict=True):
+        assert_allclose(one.detach(), other, atol=1e-5)
+    assert native[1].num_batches_tracked == 4
+
+
+def test_fit_trains_a_jax_guest_like_kerass_own_layer():
+    twin = head()
+    kernel, bias = twin.get_weights()
+    guest = cg.wrap(
+        lambda params, x: x @ params["w"] + params["b"], framework="jax", params={"w": kernel, "b": bias}
+    )
+    fitted(body(), twin)
+    fitted(body(), cg.embed(guest, "keras"))
+    assert_allclose(guest.get_params()["w"], twin.get_weights()[0], atol=1e-5)
+
+
+def test_it_translates_into_the_other_framework():
+    model = cg.wrap(body(penalties=False))
+    translated = cg.translate(model, FOREIGN, X)
+    if FOREIGN == "jax":
+        found = translated(translated.params, X[:3])
+    else:
+        found = translated.eval()(cg.convert(X[:3], "torch")).detach()
+    assert_allclose(np.asarray(found), model.predict(X[:3]), atol=1e-5)
+
+
+def test_the_back_ends_own_optimizer_steps_it():
+    import optax
+    import torch
+
+    def make(native):
+        return optax.sgd(RATE) if FOREIGN == "torch" else torch.optim.SGD(native.parameters(), RATE)
+
+    expected, native = fitted(body(), head(), steps=2), keras.Sequential([body(), head()])
+    model = cg.wrap(native, optimizer=make)
+    for _ in range(2):
+        Y, backprop = model.begin_update(X)
+        backprop(2 * (Y - TARGET) / Y.size)
+        model.finish_update()
+    assert_same_weights(native, expected)

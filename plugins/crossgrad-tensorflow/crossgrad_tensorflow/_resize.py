@@ -3,9 +3,11 @@
 import keras
 import tensorflow as tf
 
+from crossgrad import NotSupportedError
 from crossgrad.keras_support import Edges
 from crossgrad.plugin import NDArray, Side, Widths, hookimpl
 
+from ._compat import keras2
 from ._compat.variables import storage_of
 from ._handle.handle import TensorFlowHandle
 
@@ -23,6 +25,10 @@ def _make_storage(variable: keras.Variable, values: NDArray) -> tf.Variable:
 
 @hookimpl
 def resize(handle: TensorFlowHandle, side: Side, width: int) -> bool:
+    if keras2.is_layer(handle.native) or handle.saved_call is not None:
+        raise NotSupportedError(
+            "a tf_keras model or a SavedModel cannot be resized. Chain a new layer to it."
+        )
     Edges(keras, handle.native).resize(handle.parts(), side, width, _make_storage)
     handle.note_new_storage()
     return True

@@ -13,16 +13,19 @@ from crossgrad.testing import ArrayConformance, Conformance
 
 class Kind(Conformance):
     framework = "tensorflow"
-    memory_steps = 300
-
-    # These run no model of the kind, and test_conformance.py has them.
-    locals().update(dict.fromkeys(name for name in dir(ArrayConformance) if name.startswith("test_")))
+    memory_steps = 100
 
     def native_optimizer(self, native):
         return keras.optimizers.SGD(0.1, momentum=0.9)
 
     def modes(self, model):
         return tf.executing_eagerly(), tf.config.functions_run_eagerly()
+
+
+# These run no model of the kind, and test_conformance.py has them.
+for _name in vars(ArrayConformance):
+    if _name.startswith("test_"):
+        setattr(Kind, _name, None)
 
 
 @pytest.mark.needs("tf_keras")

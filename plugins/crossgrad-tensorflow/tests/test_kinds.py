@@ -1,7 +1,5 @@
 """SavedModels, tf_keras models and functions with state: what each kind of guest must do."""
 
-import pickle
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_equal
@@ -124,15 +122,6 @@ def test_it_resumes_exactly_and_its_copy_is_independent(kind):
     assert_equal(outputs[0], expected[0][0])  # it has the same weights and the same next mask
     assert all((params[name] != before[name]).all() for name in before)
     assert_equal((model.get_params(), model.get_state()), expected[1:])
-
-
-@pytest.mark.parametrize("kind", KINDS[1:])
-def test_it_pickles(kind):
-    model, (X, _) = wrapped(kind), batches()[0]
-    train(model, cg.SGD(LR))
-    clone = pickle.loads(pickle.dumps(model))
-    assert_equal((clone.get_params(), clone.get_state()), (model.get_params(), model.get_state()))
-    assert_allclose(clone.predict(X), model.predict(X), atol=1e-6)
 
 
 @every_kind

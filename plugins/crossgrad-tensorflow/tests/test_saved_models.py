@@ -214,6 +214,36 @@ def test_each_way_to_draw_resumes_and_leaves_gradients_right(compile):
     assert_equal(model.from_bytes(data, optimizer=cg.SGD(0.1)).begin_update(X)[0][1], noise)
 
 
+def with_a_tensor_for_the_mode():
+    module = tf.Module()
+    module.weight = tf.Variable(X[0])
+
+    def call(x, training):
+        y = x * module.weight
+        return tf.cond(training, lambda: tf.nn.dropout(y, 0.5), lambda: y)
+
+    module.__call__ = tf.function(call, input_signature=[SPEC, tf.TensorSpec((), tf.bool)])
+    return reloaded(module)
+
+
+@pytest.mark.parametrize("compile", [False, True], ids=["eager", "traced"])
+def test_dropout_in_a_branch_resumes(compile):
+    loaded = with_a_tensor_for_the_mode()
+    after_a_native_step(lambda: loaded(X, True), [loaded.weight])  # this adds to the loaded graphs
+    model = cg.wrap(loaded, compile=compile)
+    assert_allclose(model.predict(X), X * X[0])
+    data, Y = model.to_bytes(optimizer=cg.SGD(0.1)), step(model)
+    assert 0 < np.mean(Y == 0) < 1
+    assert_allclose(loaded.weight, X[0] - 0.1 * (2 * X * (Y != 0)).sum(0), atol=1e-5)
+    assert_equal(step(model.from_bytes(data, optimizer=cg.SGD(0.1))), Y)
+
+
+@needs_torch
+def test_dropout_in_a_branch_translates():
+    model = cg.wrap(with_a_tensor_for_the_mode())
+    assert_same(cg.translate(model, "torch", X[:5]), "torch", model, X)
+
+
 def test_draws_that_were_saved_with_one_seed_stay_alike():
     module = tf.Module()
     module.serve = tf.function(

@@ -119,6 +119,24 @@ def test_a_stateful_rnn_keeps_state_that_is_no_weight(k2):
     assert_equal(model.get_state(), {"layers.0.states.0": Y})
 
 
+def test_a_normalization_follows_the_statistics_that_are_loaded(k2):
+    saved, other = k2.layers.Normalization(), k2.layers.Normalization()
+    saved.adapt(3 * X + 1)
+    other.adapt(X)
+    model = cg.wrap(other)
+    model.predict(X)
+    assert_allclose(model.from_bytes(cg.wrap(saved).to_bytes()).predict(X), saved(X), atol=1e-6)
+
+
+def test_resizing_and_legacy_optimizers_are_refused(k2):
+    model = cg.wrap(k2.layers.Dense(2), optimizer=lambda _: k2.optimizers.legacy.SGD()).initialize(X)
+    with pytest.raises(cg.NotSupportedError, match="tf_keras"):
+        model.resize_output(3)
+    model.begin_update(X)[1](np.ones((8, 3, 2)))
+    with pytest.raises(cg.ArgumentError, match=r"Use tf_keras\.optimizers\.SGD"):
+        model.finish_update(cg.SGD(0.1))
+
+
 def test_seeding_repeats_masks_and_the_model_itself_is_left_as_it_was(k2):
     layer = k2.layers.Dropout(0.5)
     config, model = layer.get_config(), cg.wrap(layer)

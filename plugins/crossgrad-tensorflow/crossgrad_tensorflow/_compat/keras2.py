@@ -65,6 +65,14 @@ def is_layer(value: Any) -> bool:
     return _is_a(value, "layers.Layer")
 
 
+def is_normalization(layer: Any) -> bool:
+    return _is_a(layer, "layers.Normalization")
+
+
+def is_legacy_optimizer(value: Any) -> bool:
+    return _is_a(value, "optimizers.legacy.Optimizer")
+
+
 def is_optimizer(value: Any) -> bool:
     return _is_a(value, "optimizers.Optimizer")
 

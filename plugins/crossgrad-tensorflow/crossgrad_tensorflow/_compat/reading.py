@@ -79,14 +79,14 @@ def _loaded_gradient(operation: tf.Operation, saved: Any) -> CustomGradient:
     )
 
 
-def is_accumulator(operation: tf.Operation) -> bool:
-    """Return whether it only keeps a loop's values for the backward pass.
+def saves_for_backward(operation: tf.Operation) -> bool:
+    """Return whether it only keeps a loop's or a branch's values for the backward pass.
 
-    Differentiating a loop adds such operations for good, and a loaded function cannot be traced anew.
+    Differentiating either adds such operations for good, and a loaded function cannot be traced anew.
     """
     is_start = operation.type == "EmptyTensorList" and "accumulator" in operation.name
     is_step = operation.type == "TensorListPushBack" and "accumulator" in operation.inputs[0].name
-    return is_start or is_step
+    return is_start or is_step or operation.type in ("OptionalFromValue", "OptionalNone")
 
 
 def custom_gradient_of(operation: tf.Operation) -> CustomGradient | None:

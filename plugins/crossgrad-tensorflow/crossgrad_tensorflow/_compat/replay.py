@@ -14,6 +14,10 @@ from .reading import called_graph, gradient_name, saved_gradient_of
 
 _PURPOSE = "control the random draws of a SavedModel"
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_FUNCTION_ATTRIBUTES = {
+    **dict.fromkeys(_CALLS, ("f",)),
+    **dict.fromkeys(("If", "StatelessIf"), ("then_branch", "else_branch")),
+}
 _CONCRETE = "tensorflow.python.eager.polymorphic_function.concrete_function.ConcreteFunction"
 
 # Takes an operation and its new inputs. Returns its one new output, or None to keep the operation.
@@ -36,22 +40,25 @@ def intercepting_graphs(handler: Callable[..., Any]) -> Iterator[None]:
 
 
 def contains(graph: tf.Graph, types: Sequence[str]) -> bool:
-    """Return whether a graph, or a function that it calls outside branches and loops, has such operations."""
-    return any(
-        operation.type in types or (operation.type in _CALLS and contains(_callee(operation), types))
-        for operation in graph.get_operations()
-    )
+    """Return whether a graph has such operations, also in calls and `tf.cond` but not in loops."""
+    return any(each.type in types or _calls_any(each, types) for each in graph.get_operations())
 
 
-def _callee(operation: tf.Operation) -> Any:
-    return called_graph(operation, operation.get_attr("f").name)
+def _calls_any(operation: tf.Operation, types: Sequence[str]) -> bool:
+    return any(contains(callee, types) for callee in _callees(operation))
 
 
-def replayed(concrete: Any, captures: Sequence[tf.Tensor], types: Sequence[str], substitute: Substitute,
-             extra: Callable[[], list[tf.Tensor]] = list) -> Any:  # fmt: skip
+def _callees(operation: tf.Operation) -> list[Any]:
+    names = _FUNCTION_ATTRIBUTES.get(operation.type, ())
+    return [called_graph(operation, operation.get_attr(name).name) for name in names]
+
+
+def replayed(
+    concrete: Any, captures: Sequence[tf.Tensor], types: Sequence[str], substitute: Substitute
+) -> Any:
     """Return a concrete function like this one, with `substitute` applied to the operations of some types.
 
-    It takes flat arguments, and returns a list of the flat outputs followed by what `extra` gives.
+    It takes flat arguments, and returns a list of the flat outputs.
     """
     flat_outputs = tf.nest.flatten(concrete.structured_outputs, expand_composites=True)
     output_count = sum(output is not None for output in flat_outputs)
@@ -59,12 +66,20 @@ def replayed(concrete: Any, captures: Sequence[tf.Tensor], types: Sequence[str],
     def function(*arguments: tf.Tensor) -> list[tf.Tensor]:
         graph = tf.compat.v1.get_default_graph()
         inputs = [*arguments, *map(graph.capture, captures)]
-        return [*_replay(concrete.graph, inputs, output_count, types, substitute), *extra()]
+        return _replay(concrete.graph, inputs, output_count, types, substitute)
 
     parameters = concrete.inputs[: len(concrete.inputs) - len(captures)]
     specs = [tf.TensorSpec(parameter.shape, parameter.dtype) for parameter in parameters]
     with tf.init_scope():
         return tf.function(function, autograph=False).get_concrete_function(*specs)
+
+
+def captured_by(tensor: tf.Tensor) -> tf.Tensor | None:
+    """Return the tensor of an outer graph that a placeholder stands for, or None."""
+    pairs = (
+        private_attribute(tf, tensor.graph, "captures", _PURPOSE) if tensor.op.type == "Placeholder" else ()
+    )
+    return next((outer for outer, inner in pairs if inner is tensor and tf.is_symbolic_tensor(outer)), None)
 
 
 def packed(concrete: Any, outputs: list[tf.Tensor]) -> Any:
@@ -97,8 +112,8 @@ def _replay(
     values = {parameter.name: tensor for parameter, tensor in zip(graph.inputs, inputs, strict=True)}
     for operation in _in_order(graph):
         arguments = [values[tensor.name] for tensor in operation.inputs]
-        if operation.type in _CALLS and contains(_callee(operation), types):
-            outputs = _replay(_callee(operation), arguments, len(operation.outputs), types, substitute)
+        if _calls_any(operation, types):
+            outputs = _replay_callees(operation, arguments, types, substitute)
         elif operation.type in types and (output := substitute(operation, arguments)) is not None:
             outputs = [output]
         else:
@@ -107,6 +122,18 @@ def _replay(
             new.set_shape(old.shape)
             values[old.name] = new
     return [values[tensor.name] for tensor in graph.outputs[:output_count]]
+
+
+def _replay_callees(
+    operation: tf.Operation, inputs: list[tf.Tensor], types: Sequence[str], substitute: Substitute
+) -> list[tf.Tensor]:
+    def replay(graph: Any, arguments: list[tf.Tensor]) -> list[tf.Tensor]:
+        return _replay(graph, arguments, len(operation.outputs), types, substitute)
+
+    if operation.type in _CALLS:
+        return replay(_callees(operation)[0], inputs)
+    (if_true, if_false), (condition, *rest) = _callees(operation), inputs
+    return tf.nest.flatten(tf.cond(condition, lambda: replay(if_true, rest), lambda: replay(if_false, rest)))
 
 
 def _copy(operation: tf.Operation, inputs: list[tf.Tensor], values: dict[str, tf.Tensor]) -> tf.Operation:

@@ -90,6 +90,7 @@ class Parts(ModelParts):
         self.normalizations = [
             layer for layer in self.layers.values() if isinstance(layer, keras.layers.Normalization)
         ]
+        self.normalizations += filter(keras2.is_normalization, self.keras2_layers)
         # A tf.Module has no `built` flag. One without variables may make them in its first call.
         is_empty_module = isinstance(root, tf.Module) and not is_layer(root) and not self.found
         self.variables = Variables(

@@ -39,6 +39,7 @@ class Redrawing:
         raise NotImplementedError
 
     def run(self, edited: Any, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Call what `edit` has returned."""
         return edited(*arguments)
 
     @contextlib.contextmanager

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from crossgrad import ArgumentError
 from crossgrad.keras_support import build_optimizer, loss_scaler_refusal, restore_optimizer
 from crossgrad.plugin import NativeOptimizer, NDArray, hookimpl
 
@@ -58,5 +59,10 @@ class _KerasOptimizer:
 def adapt_optimizer(handle: TensorFlowHandle, optimizer: Any) -> NativeOptimizer | None:
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) or keras2.is_loss_scaler(optimizer):
         raise loss_scaler_refusal()
+    if keras2.is_legacy_optimizer(optimizer):
+        name = type(optimizer).__name__
+        raise ArgumentError(
+            f"the state of a legacy optimizer cannot be saved. Use tf_keras.optimizers.{name}."
+        )
     is_keras = isinstance(optimizer, keras.Optimizer) or keras2.is_optimizer(optimizer)
     return _KerasOptimizer(handle, optimizer) if is_keras else None

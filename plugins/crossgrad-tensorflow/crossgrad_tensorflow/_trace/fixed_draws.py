@@ -96,7 +96,9 @@ def _comes_from_a_variable(tensors: Sequence[tf.Tensor]) -> bool:
             return True
         if tensor.op not in seen:
             seen.add(tensor.op)
-            waiting += tensor.op.inputs
+            # In a branch, a tensor from outside is a placeholder.
+            outside = replay.captured_by(tensor)
+            waiting += tensor.op.inputs if outside is None else [outside]
     return False
 
 
@@ -108,25 +110,25 @@ class _FixedSavedDraws(Redrawing):
     def __init__(self, drawn: Drawn) -> None:
         super().__init__()
         self._drawn = drawn
+        self._count = tf.Variable(0, trainable=False, dtype=tf.int64)
 
     def edit(self, concrete: Any, captures: Sequence[tf.Tensor]) -> Any:
-        sizes = []
-
         def fixed(operation: tf.Operation, inputs: list[tf.Tensor]) -> tf.Tensor | None:
             if operation.type in STATELESS_DRAWS and not _comes_from_a_variable(inputs[1:3]):
                 return None
             kind, dtype = (STATEFUL_DRAWS | STATELESS_DRAWS)[operation.type], operation.outputs[0].dtype
-            sizes.append(tf.reduce_prod(tf.cast(inputs[0], tf.int64)))
+            self._count.assign_add(tf.reduce_prod(tf.cast(inputs[0], tf.int64)))
             if kind != "integer":
                 return tf.fill(inputs[0], tf.constant(_fixed_float(kind), dtype))
             low, high = inputs[-2:]
             return tf.fill(inputs[0], low + tf.cast(FIXED_UNIFORM * tf.cast(high - low, tf.float64), dtype))
 
-        return replay.replayed(concrete, captures, self.types, fixed, extra=lambda: [tf.reduce_sum(sizes)])
+        return replay.replayed(concrete, captures, self.types, fixed)
 
     def run(self, edited: Any, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        *outputs, count = edited(*arguments)
-        self._drawn.count += int(count)
+        self._count.assign(0)
+        outputs = edited(*arguments)
+        self._drawn.count += int(self._count)
         return outputs
 
 

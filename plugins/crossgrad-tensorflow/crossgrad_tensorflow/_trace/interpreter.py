@@ -10,7 +10,7 @@ from crossgrad import ShapeError
 from crossgrad.graph import Value
 
 from .._arrays import to_numpy_dtype
-from .._compat.reading import gradient_name, is_accumulator
+from .._compat.reading import gradient_name, saves_for_backward
 from . import folding
 from .call import RULES, Call
 from .context import Context
@@ -111,7 +111,7 @@ class GraphFrame:
 
 
 def _inputs(operation: tf.Operation) -> Sequence[tf.Tensor]:
-    if is_accumulator(operation):
+    if saves_for_backward(operation):
         return ()
     # The rest of an assertion's inputs only make its message.
     return operation.inputs[:1] if operation.type == "Assert" else operation.inputs
@@ -131,7 +131,7 @@ def _stand_in(tensor: tf.Tensor) -> Item:
 
 def _outputs(call: Call) -> Sequence[Item]:
     operation, found = call.operation, RULES.get(call.type)
-    if is_accumulator(operation):
+    if saves_for_backward(operation):
         return [TensorList(0, rows=None)]
     if call.type not in _OWN_GRADIENTS and (name := gradient_name(operation)):
         raise Untranslatable(f"it overrides the gradient of {call.type} with {name}. Use tf.custom_gradient")

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from crossgrad.graph import Block, Length, Value, larger, op, smaller
 
-from ..._compat.reading import is_accumulator
+from ..._compat.reading import saves_for_backward
 from ..call import Call, Frame, rule
 from ..context import Draw
 from ..items import Item, Known, Missing, Resource, TensorList, Untranslatable
@@ -46,7 +46,7 @@ def _position(tensor: tf.Tensor, graph: Any) -> int | None:
 def _serves_the_gradient(operation: tf.Operation) -> bool:
     if operation.type in ("TensorListElementShape", "TensorListLength"):
         return not _users(operation.outputs[0])
-    return is_accumulator(operation)
+    return saves_for_backward(operation)
 
 
 def _users(tensor: tf.Tensor) -> list[tf.Operation]:
@@ -75,7 +75,7 @@ class _Loop:
         self._body = call.function("body")
         outputs = self._body.outputs
         changing = [i for i, y in enumerate(outputs) if _position(y, self._body) != i]
-        self._changing = [i for i in changing if not is_accumulator(_origin(outputs[i]).op)]
+        self._changing = [i for i in changing if not saves_for_backward(_origin(outputs[i]).op)]
         self._counters: dict[int, _Counter] = {}
 
     def translate(self) -> list[Item]:

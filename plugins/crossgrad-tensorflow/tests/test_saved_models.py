@@ -136,15 +136,16 @@ def test_what_a_saved_model_cannot_do_is_refused():
         cg.wrap(reloaded(tf.Module()))
 
 
-def test_each_batch_size_gets_the_graph_that_was_saved_for_it():
+@pytest.mark.parametrize("sizes", [[2], [2, 4]])
+def test_each_batch_size_gets_the_graph_that_was_saved_for_it(sizes):
     module = tf.Module()
     module.serve = tf.function(lambda x: x / x.shape[0])
-    for size in (2, 4):
+    for size in sizes:
         module.serve.get_concrete_function(tf.TensorSpec((size, 4)))
     model = cg.wrap(reloaded(module))
-    for size in (2, 4, 2):
+    for size in sizes * 2:
         assert_equal(model.predict(X[:size]), X[:size] / size)
-    with pytest.raises(cg.CrossgradError, match="matching concrete function"):
+    with pytest.raises(cg.CrossgradError, match=r"matching concrete function|Binding inputs"):
         model.predict(X[:3])
 
 

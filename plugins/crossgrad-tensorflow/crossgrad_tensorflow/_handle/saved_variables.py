@@ -31,15 +31,9 @@ def by_own_names(variables: Iterable[tf.Variable]) -> dict[str, tf.Variable]:
     return named
 
 
-def _depends_on_sizes(function: Any) -> bool:
-    saved_shapes = set()
-    for trace in loaded.traces_of(function):
-        arguments = trace.inputs[: len(trace.inputs) - len(trace.captured_inputs)]
-        shapes = [tuple(argument.shape) for argument in arguments if argument.shape.rank]
-        if any(shape[0] is not None for shape in shapes):
-            return True
-        saved_shapes.add(tuple(shapes))
-    return len(saved_shapes) > 1
+def _has_fixed_batch(trace: Any) -> bool:
+    arguments = trace.inputs[: len(trace.inputs) - len(trace.captured_inputs)]
+    return any(argument.shape.rank and argument.shape[0] is not None for argument in arguments)
 
 
 class SavedVariables:
@@ -53,8 +47,8 @@ class SavedVariables:
             left out unless it is trainable.
         generators: The random generators, by name.
         lists: Those of `trainable_variables` and `regularization_losses` that it has. A user may edit them.
-        needs_real_sizes: Whether a function was saved for a fixed batch size, or for several shapes. An axis
-            of unknown length would match any of those.
+        needs_real_sizes: Whether a function was saved for a fixed batch size. A batch of unknown size would
+            pass for that one.
         members: The model, and every variable that was found in it.
     """
 
@@ -97,8 +91,8 @@ class SavedVariables:
             if isinstance(value, tf.Variable):
                 self._paths[path] = value
             elif loaded.is_function(value):
-                self.needs_real_sizes |= _depends_on_sizes(value)
                 for trace in loaded.traces_of(value):
+                    self.needs_real_sizes |= _has_fixed_batch(trace)
                     self._used.update((id(variable), variable) for variable in trace.variables)
             elif loaded.is_object(value):
                 self._generator_states.add(id(loaded.generator_state(value)))

@@ -15,7 +15,7 @@ from .._compat import keras2
 from .._compat.graphs import tapes_running
 from .._compat.layers import mask_of
 from .._compat.scopes import outside_callers_scopes
-from .._compat.variables import frozen_keras_storages, storage_of
+from .._compat.variables import frozen_keras_storages
 from .._handle.handle import TensorFlowHandle
 from .._handle.losses import fresh_losses, own_loss
 from .._handle.parts import VARIABLE, Parts, is_layer
@@ -153,7 +153,7 @@ def _warn_of_strays(handle: TensorFlowHandle, parts: Parts, used: Sequence[tf.Va
     """Warn of trainable variables that the model has used but does not hold."""
     if handle.has_warned_of_strays:
         return
-    own = {id(storage_of(weight)) for weight in parts.variables.params.values()}
+    own = set(map(id, parts.storage_by_name.values()))
     strays = {id(variable): variable for variable in used if id(variable) not in own}
     if not strays:
         return

@@ -149,10 +149,17 @@ def _owns(plugin: Plugin, kinds: tuple[str, ...], value: object) -> bool:
 def _require_hinted_plugin(value: object) -> None:
     """Raise if the value comes from a well-known framework whose plugin is missing or broken."""
     for kind in type(value).__mro__:
-        name = INSTALL_HINTS.get(str(kind.__module__).partition(".")[0])
-        if name is not None:
-            get_framework(name).check()
+        package = str(kind.__module__).partition(".")[0]
+        if package in INSTALL_HINTS:
+            # Another plugin than the hinted one may serve the same library.
+            serving = (each for each in _discover().by_name.values() if _serves(each.plugin, package, value))
+            (next(serving, None) or get_framework(INSTALL_HINTS[package])).check()
             return
+
+
+def _serves(plugin: Plugin, package: str, value: object) -> bool:
+    has_its_models = any(kind.startswith(f"{package}.") for kind in plugin.model_types)
+    return has_its_models and plugin.claims is not None and plugin.claims(value)
 
 
 def model_owners(native: object) -> list[Framework]:

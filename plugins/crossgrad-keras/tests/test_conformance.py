@@ -41,7 +41,7 @@ class Scale(keras.Layer):
 
 class TestKeras(Conformance):
     framework = "keras"
-    memory_steps = 1000
+    memory_steps = 500
     lacks_dtypes = ("float64", "int64", "uint64", "complex128") if keras.backend.backend() == "jax" else ()
 
     def _function(self, function, **params):

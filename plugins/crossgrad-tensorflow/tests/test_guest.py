@@ -155,3 +155,9 @@ def test_a_model_that_hides_some_draws_still_takes_a_seed_for_the_rest():
         outputs.append(forward(handle)[0])
     assert_array_equal(outputs[0], outputs[2])
     assert not np.allclose(outputs[0], outputs[1])
+
+
+def test_kerass_other_objects_need_no_further_plugin():
+    loss = cg.wrap(keras.losses.MeanSquaredError(), framework="tensorflow")
+    assert loss.predict((np.zeros((2, 3), "f"), np.full((2, 3), 2, "f"))) == 4
+    assert not cg.plugin.is_array(keras.Input((3,)))

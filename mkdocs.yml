@@ -45,6 +45,7 @@ nav:
           - embedding/gluon.md
           - embedding/jax.md
           - embedding/thinc.md
+          - embedding/derivatives.md
       - translation.md
       - serving.md
       - porting.md

@@ -19,7 +19,7 @@ import numpy as np
 
 import crossgrad as cg
 
-FRAMEWORKS = ("torch", "tensorflow", "jax")
+PAIRS = [(guest, host) for host, guest in itertools.permutations(("torch", "tensorflow", "jax"), 2)]
 TARGETS = {"tiny": 2.5, "deep": 1.5, "wide": 1.2}
 LARGE = (6, 2048, 16)  # 100 MB of weights
 
@@ -93,28 +93,28 @@ GUESTS = {
 }
 
 
-def embedded_step(task, guest, host):
-    return STEPS[host](task, cg.embed(GUESTS[guest](task), host))
+def embedded_step(task, guest, host, steps=STEPS):
+    return steps[host](task, cg.embed(GUESTS[guest](task), host))
 
 
-def time_rows(pairs):
+def time_rows(pairs, steps, targets):
     print("| guest in host | size | host's step | against the host | against the slower | target |")
     print("|---|---|---|---|---|---|")
-    for (guest, host), size in itertools.product(pairs, TARGETS):
+    for (guest, host), size in itertools.product(pairs, targets):
         task = Task(size)
-        steps = {
-            "baseline": STEPS[host](task),
-            "guest": STEPS[guest](task),
-            "crossgrad": embedded_step(task, guest, host),
+        contenders = {
+            "baseline": steps[host](task),
+            "guest": steps[guest](task),
+            "crossgrad": embedded_step(task, guest, host, steps),
         }
-        times = race(checked(steps), rounds=15, seconds=0.1 if size == "wide" else 0.025)
+        times = race(checked(contenders), rounds=15, seconds=0.1 if size == "wide" else 0.025)
         slower = max("baseline", "guest", key=lambda name: statistics.median(times[name]))
         against_host, against_slower = (
             np.divide(times["crossgrad"], times[name]) for name in ("baseline", slower)
         )
         print(
             f"| {guest} in {host} | {size} | {statistics.median(times['baseline']) * 1e6:,.0f} µs "
-            f"| {spread(against_host)} | {spread(against_slower)} | {TARGETS[size]} |",
+            f"| {spread(against_host)} | {spread(against_slower)} | {targets[size]} |",
             flush=True,
         )
 
@@ -155,13 +155,12 @@ def memory_rows(pairs):
 
 def main(*words):
     chosen = [tuple(word.split("-in-")) for word in words if "-in-" in word]
-    pairs = [(guest, host) for host, guest in itertools.permutations(FRAMEWORKS, 2)]
     # Memory comes first, since a new process starts from its parent's peak.
     if "time" not in words or "memory" in words:
-        memory_rows(chosen or [("torch", "torch"), *pairs])
+        memory_rows(chosen or [("torch", "torch"), *PAIRS])
         print()
     if "memory" not in words or "time" in words:
-        time_rows(chosen or pairs)
+        time_rows(chosen or PAIRS, STEPS, TARGETS)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Runs the benchmarks that this environment can, each in its own process.
 
-./dev bench [steps overheads finetuning embedding hosting translation isolation checkpoints ops]
+./dev bench [steps overheads finetuning embedding hosting penalty translation isolation checkpoints ops]
 """
 
 import importlib.util
@@ -14,6 +14,7 @@ NAMES = (
     "finetuning",
     "embedding",
     "hosting",
+    "penalty",
     "translation",
     "isolation",
     "checkpoints",

@@ -15,7 +15,7 @@ import sys
 from pathlib import Path
 
 from harness import clock, header, installed, race, row
-from hosting import FRAMEWORKS, GUESTS, LARGE, STEPS
+from hosting import GUESTS, LARGE, PAIRS, STEPS
 from steps import LR, SIZES, Task, checked
 
 # isort: split
@@ -170,7 +170,7 @@ ROWS = {
 
 def main(*words):
     chosen = [tuple(word.split("-in-")) for word in words if "-in-" in word]
-    pairs = chosen or [(source, host) for host, source in itertools.permutations(FRAMEWORKS, 2)]
+    pairs = chosen or PAIRS
     for name in [word for word in words if "-in-" not in word] or ROWS:
         ROWS[name](pairs)
         print()

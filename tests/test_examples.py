@@ -63,6 +63,13 @@ def test_the_towers_learn_to_match_halves(run):
     assert figures["matched before training"] < 0.15 < 0.4 < figures["matched after training"]
 
 
+@pytest.mark.needs("torch", "jax", "matplotlib", "tqdm")
+def test_the_network_learns_the_oscillation_from_its_equation(run):
+    figures = run("oscillator", 300)
+    assert figures["largest error after training"] < 0.05 < 0.5 < figures["largest error before training"]
+    assert Path("oscillator.png").read_bytes().startswith(b"\x89PNG")
+
+
 @pytest.mark.needs("torch", "mxnet", "tqdm")
 def test_the_lstm_learns_a_class_added_halfway(run):
     figures = run("lstm_with_gluon_head", 400)

@@ -389,6 +389,35 @@ def own_loss(handle: Handle, residuals: Any) -> Any:
 
 
 @_hookspec
+def derive(
+    handle: Handle,
+    derivative: Any,
+    arrays: list[Any],
+    structure: Structure,
+    train: bool,
+    precision: Precision,
+) -> tuple[list[Any], Any] | None:
+    """Give a higher or forward derivative, or a mapped pass, as `derivative.apply(run, transforms, arrays)`.
+
+    `transforms` are the framework's `Transforms`. `run(inputs, variables)` calls the model as `forward`
+    would, with the same draws, and returns an `Outcome`. Raise for a backward pass that cannot be
+    differentiated, and never give a zero in its place. If a mapped call raises, the core loops. At order 0,
+    move the state and the random state as `forward` does, and raise if the examples would move them apart.
+
+    Args:
+        handle: What `adapt` returned. It holds copies of its variables, which the model may write to.
+        derivative: A `Derivative`.
+        arrays: The operands. A variable that is not mapped is the very array that `get_variables` gives, so
+            `run` may leave it where it is. The others are private.
+        structure: As for `forward`.
+        train: Training mode.
+        precision: As for `forward`.
+
+    Default: only first gradients pass through the layer, and `vmap` loops.
+    """
+
+
+@_hookspec
 def constrain(handle: Handle, names: Sequence[str]) -> Mapping[str, Any] | None:
     """Return the values that their constraints give those of the named weights that have one.
 

@@ -41,6 +41,7 @@ from ._models.trace_guard import PythonParts, StandIn, TraceGuard
 from ._models.watched_values import Reach, Untraceable
 from ._old_paths import keep_old_paths
 from ._training.arrangement import Arrangement, Conversion
+from ._training.derivative import Derivative, Outcome, Transforms
 from ._training.forks import refuse_after_fork
 from ._training.function_state import FunctionState, Requests
 from ._training.penalties import counts_now
@@ -57,6 +58,7 @@ __all__ = [
     "Compile",
     "Conversion",
     "DType",
+    "Derivative",
     "DeviceArray",
     "Driver",
     "FunctionParams",
@@ -64,6 +66,7 @@ __all__ = [
     "Handle",
     "NDArray",
     "NativeOptimizer",
+    "Outcome",
     "Placement",
     "Plugin",
     "Portable",
@@ -82,6 +85,7 @@ __all__ = [
     "Stepper",
     "Structure",
     "TraceGuard",
+    "Transforms",
     "Untraceable",
     "Variables",
     "Wanted",

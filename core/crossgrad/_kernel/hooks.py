@@ -72,6 +72,7 @@ class Hooks:
         self.swap_variables = always_answers(hookspecs.swap_variables)
         self.trace_shapes = may_decline(hookspecs.trace_shapes)
         self.own_loss = may_decline(hookspecs.own_loss)
+        self.derive = may_decline(hookspecs.derive)
         self.constrain = may_decline(hookspecs.constrain)
         self.trace = may_decline(hookspecs.trace)
         self.fix_draws = may_decline(hookspecs.fix_draws)

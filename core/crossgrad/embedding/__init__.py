@@ -2,7 +2,7 @@
 
 `embed` is for users. The rest is for a plugin's `embed` hook, which gets a `Guest` and adds only its
 framework's glue: variables that mirror the guest's, and a custom gradient around `Guest.forward`,
-or around a `Site` where the framework traces.
+or around a `Site` where the framework traces. A `GuestFunction` gives all further derivatives.
 """
 
 from collections.abc import Callable
@@ -14,12 +14,13 @@ from .._kernel.errors import ArgumentTypeError, type_name
 from .._kernel.loading import hooks_of
 from .._models.model import as_model
 from ._call import Call
+from ._derivatives.function import GuestFunction
 from ._guest import Guest
 from ._own_losses import require_reachable_losses
 from ._site import Site
 from ._store import SharingStore, Store
 
-__all__ = ["Call", "Guest", "SharingStore", "Site", "Spec", "Store", "embed"]
+__all__ = ["Call", "Guest", "GuestFunction", "SharingStore", "Site", "Spec", "Store", "embed"]
 
 
 def embed(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from .._kernel.arrays import NDArray, Portable, is_differentiable
+from .._kernel.arrays import NDArray, Portable
 from .._kernel.contract import Wanted
 from .._kernel.convert import export, export_named
 from .._kernel.errors import ShapeError, StateError
@@ -17,16 +19,15 @@ from .._models.model import Internals
 from .._training.interrupts import delays_interrupts
 from .._training.layer import WrappedLayer
 from .._training.layer_set import ByLayer
-from .._training.snapshots import RandomSnapshot, read_variables
+from .._training.snapshots import RandomSnapshot, differing, read_variables
 from ._loan import Loan
 from ._own_losses import OwnLosses
 from ._seeding import Seeding, holding_generators
-from ._tangents import output_tangents
 from ._values import by_layer
+from ._witness import equal_to_rounding, gave_another_output, samples_of, witness_of
 
 Gradients = tuple[list[Any], dict[str, Any]]
-
-_SAMPLES = 256
+Result = TypeVar("Result")
 
 
 class CallsGuest(Protocol):
@@ -36,9 +37,12 @@ class CallsGuest(Protocol):
     host: str
     internals: Internals
     own_losses: OwnLosses
+    waiting: weakref.WeakSet[Call]
 
     @property
     def names(self) -> Mapping[WrappedLayer, Mapping[str, str]]: ...
+
+    def sync(self) -> None: ...
 
     def publish_state(self) -> None: ...
 
@@ -56,9 +60,12 @@ class Call:
     Attributes:
         output_structure: What the outputs were nested in.
         hid_draws: Whether the guest draws numbers that `seed` does not decide.
+        seeds_all: Whether `seed` decides the draws of the host's own framework too, despite `foreign_only`.
+        is_differentiated: Whether derivatives beyond one backward pass may follow.
     """
 
     output_structure: Structure
+    seeds_all = is_differentiated = False
 
     def __init__(
         self,
@@ -84,10 +91,21 @@ class Call:
         # What a replay starts from, and what it is checked against.
         self._random_before = RandomSnapshot(())
         self._variables_before: ByLayer[Portable] = {}
+        self._replaced_weights: ByLayer[Portable] = {}
         self._output_samples: list[NDArray] | None = None
+        self._is_sampled_whole = False  # an output on another device has no samples
 
     def _is_seeded(self, layer: WrappedLayer) -> bool:
-        return self.seed is not None and not (self._foreign_only and layer.framework.name == self.guest.host)
+        is_exempt = self._foreign_only and not self.seeds_all and layer.framework.name == self.guest.host
+        return self.seed is not None and not is_exempt
+
+    def _with_seed(self, function: Callable[[], Result]) -> Result:
+        if self.seed is None or not (seeded := list(filter(self._is_seeded, self._layers.prefixes))):
+            return function()
+        seeding = Seeding(seeded, self.seed, observe=self._foreign_only)
+        result = seeding.run(function)
+        self._drew_from_seed, self.hid_draws = seeding.drew, seeding.hid_draws
+        return result
 
     def _forward(self, inputs: Sequence[Any], wanted: Wanted | None) -> tuple[FlatPass, list[Portable]]:
         X, losses = self.structure.unflatten(inputs), self.guest.own_losses
@@ -97,12 +115,7 @@ class Call:
             flat_pass = FlatPass(self.guest.internals, X, train=self.train, wanted=wanted, losses=collect)
             return flat_pass, flat_pass.take_portable_outputs()
 
-        if self.seed is not None and (seeded := list(filter(self._is_seeded, self._layers.prefixes))):
-            seeding = Seeding(seeded, self.seed, observe=self._foreign_only)
-            flat_pass, outputs = seeding.run(run)
-            self._drew_from_seed, self.hid_draws = seeding.drew, seeding.hid_draws
-        else:
-            flat_pass, outputs = run()
+        flat_pass, outputs = self._with_seed(run)
         return flat_pass, [*outputs, *losses.outputs(flat_pass.run.losses or ())]
 
     def run(self, inputs: Sequence[Any], record: bool, keep_state: bool) -> list[Portable]:
@@ -114,7 +127,8 @@ class Call:
         self.output_structure = self.guest.own_losses.structure(flat_pass.output_structure)
         self._started_at = flat_pass.run.started_at
         if self.wanted:
-            self._output_samples = _samples(outputs)
+            self._output_samples = samples_of(outputs)
+            self._is_sampled_whole = all(type(y) is np.ndarray for y in outputs)
             self._recorded = flat_pass if record else None
             for snapshot in flat_pass.run.state_before if keep_state else ():
                 self.replay_from(snapshot.layer, snapshot.values)
@@ -147,6 +161,22 @@ class Call:
         self.guest.notice_writes()
         return any(layer.changed_since(self._started_at) for layer in self._layers.prefixes)
 
+    def note_replaced(self, layer: WrappedLayer, values: Mapping[str, Portable]) -> None:
+        """Keep those of these weights, which are about to be replaced, that are still the pass's."""
+        unchanged = {key: values[key] for key in values if layer.records[key].changed_at <= self._started_at}
+        self._replaced_weights.setdefault(layer, {}).update(unchanged)
+
+    def _require_weights_back(self) -> None:
+        """Raise unless every weight that has changed is as it was again, as after a finite difference."""
+        if not self._replaced_weights:
+            raise self._weights_changed()
+        self.guest.sync()
+        for layer in self._layers.prefixes:
+            before = self._replaced_weights.get(layer, {})
+            changed = {key for key, record in layer.records.items() if record.changed_at > self._started_at}
+            if not changed <= before.keys() or differing(layer, before):
+                raise self._weights_changed()
+
     @delays_interrupts
     def backward(
         self, grads: Sequence[Any], inputs: Sequence[Any] = (), values: Mapping[str, Any] | None = None
@@ -161,15 +191,18 @@ class Call:
             values: The forward pass's weights and state, for a replay after they have changed.
         """
         recorded, self._recorded = self._recorded, None
+        if not self.is_differentiated:
+            self.guest.waiting.discard(self)
         if self._is_stale():
             if values is None:
-                raise self._weights_changed()
+                self._require_weights_back()
         elif recorded:
             gradients = self._gradients_of(recorded, grads)
             self.guest.publish_state()  # some frameworks move their statistics only now
             return gradients
         if values is None:
-            return self._replay_on_copies(grads, inputs)
+            with self._on_copies(None):
+                return self._replay(grads, inputs)
         given = by_layer(self._layers, values)
         variables_then = {layer: own | self._variables_before.get(layer, {}) for layer, own in given.items()}
         with self._layers.keeping_variables(variables_then):
@@ -181,52 +214,46 @@ class Call:
             "backward pass. Take all gradients before the optimizer's step, or run the layer again."
         )
 
-    def tangents(
-        self,
-        inputs: Sequence[Any],
-        outputs: Sequence[Any],
-        input_tangents: Sequence[Any],
-        weight_tangents: Mapping[str, Any],
-    ) -> list[NDArray | None]:
-        """Return the forward derivative of each output, or None for an output of integers.
+    def again(self, function: Callable[[], Result], values: Mapping[str, Any] | None) -> Result:
+        """Call a function that runs the layers, with the variables and draws that this pass started from.
 
-        It takes one replay for each element of the outputs, so more than 1,024 elements are refused.
-
-        Args:
-            inputs: The forward pass's.
-            outputs: The forward pass's.
-            input_tangents: An array or None for each input. `wanted` must cover those that have one.
-            weight_tangents: Arrays, by name.
+        The model is left as it was. `values` is as for `backward`.
         """
+        if values is None and self._is_stale():
+            self._require_weights_back()
+        with self._on_copies(values), self._layers.keeping_random_state():
+            self._random_before.restore()
+            return self._with_seed(function)
 
-        def backward(grads: Sequence[Any]) -> Gradients:
-            return self._replay_on_copies(grads, inputs)
+    def witness(self) -> NDArray | None:
+        """Return a few elements of the model's outputs, or None if none were kept."""
+        samples = self._output_samples
+        if samples is None or not self._is_sampled_whole:
+            return None
+        return witness_of(samples[: len(samples) - len(self.guest.own_losses.specs())])
 
-        return output_tangents(self.guest.name, backward, outputs, input_tangents, weight_tangents)
-
-    def _replay_on_copies(self, grads: Sequence[Any], inputs: Sequence[Any]) -> Gradients:
+    @contextlib.contextmanager
+    def _on_copies(self, values: Mapping[str, Any] | None) -> Iterator[None]:
         """A pass may write to its weights, and a replay must not do that a second time."""
-        with holding_generators(filter(self._is_seeded, self._layers.prefixes)), self._layers.locked():
-            if self.guest.was_written_since(self._started_at, apart_from=self._variables_before):
+        layers, before = self._layers, self._variables_before
+        with holding_generators(filter(self._is_seeded, layers.prefixes)), layers.locked():
+            if values is not None:
+                then = by_layer(layers, values)
+            elif self.guest.was_written_since(self._started_at, apart_from=before):
                 raise self._weights_changed()
-            values = {
-                layer: read_variables(layer, layer.variables().params) | self._variables_before.get(layer, {})
-                for layer in self._layers.prefixes
-            }
-            with Loan(self._layers, values).active():
-                return self._replay(grads, inputs)
+            else:
+                then = {layer: read_variables(layer, layer.variables().params) for layer in layers.prefixes}
+            lent = {layer: then.get(layer, {}) | before.get(layer, {}) for layer in layers.prefixes}
+            with Loan(layers, lent).active():
+                yield
 
     def _replay(self, grads: Sequence[Any], inputs: Sequence[Any]) -> Gradients:
         with self._layers.keeping_random_state():
             self._random_before.restore()
             flat_pass, outputs = self._forward(inputs, self.wanted)
             expected = self._output_samples
-            if expected is not None and not all(map(_equal_to_rounding, expected, _samples(outputs))):
-                raise StateError(
-                    f"the embedded {self.guest.name!r} had to run again for this gradient, and gave another "
-                    "output. Its input has changed, or it draws random numbers that its framework cannot "
-                    "replay. Take one gradient for each forward pass, or draw the numbers in the host."
-                )
+            if expected is not None and not all(map(equal_to_rounding, expected, samples_of(outputs))):
+                raise gave_another_output(self.guest.name)
             return self._gradients_of(flat_pass, grads)
 
     def _gradients_of(self, flat_pass: FlatPass, grads: Sequence[Any]) -> Gradients:
@@ -249,20 +276,3 @@ class Call:
                         f"{prefixes[layer] + key!r} of {self.guest.name!r} has been tied or untied since the "
                         "model was embedded. Embed it again."
                     )
-
-
-def _samples(outputs: list[Portable]) -> list[NDArray]:
-    """Copy a few elements from all over each output, to notice a replay that does not repeat the pass."""
-    floats = [y for y in outputs if isinstance(y, np.ndarray) and is_differentiable(y.dtype)]
-    return [y.flat[:: y.size // _SAMPLES | 1] for y in floats]
-
-
-def _equal_to_rounding(first: NDArray, second: NDArray) -> bool:
-    if first.shape != second.shape:
-        return False
-    if first.tobytes() == second.tobytes():
-        return True
-    tolerance = 1e-4 if first.itemsize > 2 else 2e-2
-    first, second = first.astype(complex), second.astype(complex)
-    scale = np.abs(first[np.isfinite(first)]).max(initial=0)
-    return np.allclose(first, second, rtol=0, atol=tolerance * scale, equal_nan=True)

@@ -59,6 +59,8 @@ class Guest:
         add_losses: What the user gave `cg.embed`. If False, each pass gives the pair `(Y, losses)` in place
             of `Y`, and the list `losses` holds scalar outputs like any other.
         lock: Held by a host whose callbacks may run on several threads at once.
+        waiting: The calls on the linked variables that have had no backward pass, or one with a graph.
+        unmappable: The kinds of mapped call that have had to loop, and so need not be tried again.
     """
 
     def __init__(
@@ -78,6 +80,8 @@ class Guest:
         self.layers = self.internals.layers
         self.own_losses = OwnLosses(self.internals, self.name, add=add_losses)
         self.lock = threading.RLock()
+        self.waiting: weakref.WeakSet[Call] = weakref.WeakSet()
+        self.unmappable: dict[Any, bool] = BoundedCache(_MAX_SIGNATURES)
         self._framework = get_framework(host)
         self._links: list[Link] = []
         self._is_exposed_when_linked = False
@@ -254,7 +258,7 @@ class Guest:
                 _HOST_COPIES[id(record), self.host] = pair
         self._links = [Link(layer, self._framework, store, own, owner) for layer, own in pairs.items()]
         for link in self._links:
-            link.siblings = self._links
+            link.siblings, link.waiting = self._links, self.waiting
             link.start()
         self.require_separate_weights()
         for link in self._links:
@@ -411,6 +415,8 @@ class Guest:
             return call.run(inputs, record=record and wanted is not None, keep_state=values is None), call
 
         outputs, call = self._run_seeded_on_demand(run, seed) if callable(seed) else run(seed)
+        if wanted and values is None:
+            self.waiting.add(call)
         for layer, own in newer.items():
             call.replay_from(layer, own)
         # Any pass may write to weights, as one with a maximum norm does.

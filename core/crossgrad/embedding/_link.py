@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from .._kernel.arrays import Portable, device_of, is_float
 from .._kernel.convert import admit, export
@@ -26,6 +26,10 @@ def can_share(layer: WrappedLayer) -> bool:
     return layer.framework.plugin.mutable and "swap_variables" in layer.hooks.implemented
 
 
+class WaitingCall(Protocol):
+    def note_replaced(self, layer: WrappedLayer, values: Mapping[str, Portable]) -> None: ...
+
+
 class Link:
     """A `HostLink`. Whichever side has changed a variable wins, and the host if both have.
 
@@ -34,6 +38,7 @@ class Link:
 
     Attributes:
         siblings: The links of all the model's layers to the same host layer, this one included.
+        waiting: The calls that may still be differentiated. They are told of the values that it replaces.
     """
 
     def __init__(
@@ -54,6 +59,7 @@ class Link:
         # Where each weight lay when it was last found to overlap no other.
         self._known_separate: dict[Pair, Hashable] = {}
         self.siblings: Sequence[Link] = ()
+        self.waiting: Collection[WaitingCall] = ()
         # Links that hold some of these weights through another wrapper of the native object.
         self._peers: weakref.WeakSet[Link] = weakref.WeakSet()
 
@@ -305,6 +311,8 @@ class Link:
         # Two immutable frameworks can hold the same buffer.
         may_borrow = not self._guest_is_mutable and all(host.is_fixed for host in hosts.values())
         values = {pair.key: host.array for pair, host in hosts.items()}
+        for call in list(self.waiting) if self.waiting else ():
+            call.note_replaced(self.layer, {pair.key: pair.guest_seen.array for pair in hosts if pair.record})
         self.layer.write(values, [pair.guest_seen.array.dtype for pair in hosts], private=not may_borrow)
         for (pair, host), guest in zip(hosts.items(), self._read_guest(list(hosts)), strict=True):
             pair.agree(host, guest)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -36,6 +36,12 @@ class OwnLosses:
     def must_collect(self, *, train: bool, record: bool) -> bool:
         """Return whether a pass must find the losses' values: to return them, or to warn that they exist."""
         return self._may_exist and (not self.add or (train and record and not self._has_warned))
+
+    def in_derivative(self, *, train: bool, is_backward: bool) -> Literal["ignore", "return", "refuse"]:
+        """Return what a `Derivative` must do with the losses. Only a plain backward pass can add them."""
+        if self._may_exist and not self.add:
+            return "return"
+        return "refuse" if train and is_backward else "ignore"
 
     def specs(self) -> list[Spec]:
         """Return the specs of the outputs that the losses add."""

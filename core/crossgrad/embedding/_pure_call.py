@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,11 @@ class PureCall(Call):
         if recorded and loan:
             with loan.active():
                 return self._gradients_of(recorded, grads)
+        with self._on_copies(values):
+            return self._replay(grads, inputs)
+
+    @contextlib.contextmanager
+    def _on_copies(self, values: Mapping[str, Any] | None) -> Iterator[None]:
         with Loan(self._layers, by_layer(self._layers, values or {})).active():
             self._constrain()
-            return self._replay(grads, inputs)
+            yield

@@ -19,6 +19,10 @@ from ._signature import Signature, require_as_traced
 
 _MAX_WAITING = 2048
 _MAX_FINISHED = 4
+# Stands for a pass that left no `Call`.
+NO_TOKEN = -1
+# One count for all sites, since a host that rewrites its graph may give one site the token of another.
+_TOKENS = itertools.count()
 
 
 class Site:
@@ -46,6 +50,8 @@ class Site:
         drew_foreign_numbers: With `foreign_only`, whether the last call used its seed. Hold the guest's
             lock from `forward` until you have read it.
         hid_draws: The same for draws that no seed decides.
+        seeds_all: With `restore`, whether the seed decides the draws of the host's own framework too.
+        returned: The names of the variables that the last call returned.
     """
 
     def __init__(
@@ -64,12 +70,12 @@ class Site:
         self.restore = restore
         self.wanted: Wanted | None = None
         self.constrained: Collection[str] = ()
-        self.drew_foreign_numbers = self.hid_draws = False
+        self.drew_foreign_numbers = self.hid_draws = self.seeds_all = False
+        self.returned: list[str] = []
         self._specs = specs
         self._foreign_only = foreign_only
         self._traced: Signature | None = None
         self._last_structure: Structure | None = None
-        self._tokens = itertools.count()
         # Calls by their tokens: those that have had no backward pass yet, the latest few of those, which
         # still have their residuals, and those that have had one and may be asked for another.
         self._waiting = BoundedCache[int, Call](_MAX_WAITING, on_drop=_release)
@@ -102,6 +108,11 @@ class Site:
             return []
         return list(dict.fromkeys([*self.constrained, *self._signature().written]))
 
+    @property
+    def expects_writes(self) -> bool:
+        """Whether a training pass must return any weights, as far as is known without finding the shapes."""
+        return bool(self.constrained or (self._traced is not None and self.written))
+
     @delays_interrupts
     def forward(
         self, inputs: Sequence[Any], values: Mapping[str, Any], seed: int | None = None
@@ -111,18 +122,22 @@ class Site:
         With `restore`, the new state is followed by the weights that the pass has written to. Once the
         shapes have been read, those are exactly `written`.
         """
-        guest, token = self.guest, next(self._tokens) % 2**31
+        guest, token = self.guest, next(_TOKENS) % 2**31
         with guest.lock:
             run = self._run_purely if self.restore else self._run_in_place
             call, outputs, new_state = run(inputs, values, seed)
-            self._last_structure = call.output_structure
-            if self._foreign_only and self.train:
-                self.drew_foreign_numbers, self.hid_draws = call.drew_foreign_numbers(), call.hid_draws
-            if self._traced is not None:
-                require_as_traced(guest.name, self._traced, outputs, call.output_structure)
+            self.note_pass(call, outputs, new_state)
             if self.wanted:
                 self._waiting[token] = self._with_residuals[token] = call
             return token, outputs, new_state
+
+    def note_pass(self, call: Call, outputs: list[NDArray], variables: Collection[str]) -> None:
+        """Keep what a host may ask about the last pass, and check its outputs against any traced shapes."""
+        self._last_structure, self.returned = call.output_structure, list(variables)
+        if self._foreign_only and self.train:
+            self.drew_foreign_numbers, self.hid_draws = call.drew_foreign_numbers(), call.hid_draws
+        if self._traced is not None:
+            require_as_traced(self.guest.name, self._traced, outputs, call.output_structure)
 
     def _run_in_place(
         self, inputs: Sequence[Any], values: Mapping[str, Any], seed: int | None
@@ -159,7 +174,7 @@ class Site:
         call = PureCall(
             self.guest, self.structure, self.train, self.wanted, seed, foreign_only=self._foreign_only
         )
-        call.constrained = self.constrained
+        call.constrained, call.seeds_all = self.constrained, self.seeds_all
         return call
 
     @delays_interrupts
@@ -178,19 +193,23 @@ class Site:
                 if self._with_residuals.pop(token, None) is None:
                     self._with_residuals.limit += 1  # it was dropped too soon, so keep more next time
                 self._finished[token] = call
-            call = call or self._finished.get(token) or self._forgotten(seed)
-            of_inputs, of_weights = call.backward(grads, inputs, values)
+            of_inputs, of_weights = self.call_for(token, seed).backward(grads, inputs, values)
         checked = [
             None if grad is None else on_cpu(self.guest.check_gradient(grad, tuple(x.shape)))
             for grad, x in zip(of_inputs, inputs, strict=True)
         ]
         return checked, {name: on_cpu(grad) for name, grad in of_weights.items()}
 
+    def call_for(self, token: int, seed: int | None) -> Call:
+        """Return the call that `forward` gave a token for, or one that can replay it."""
+        return self._waiting.get(token) or self._finished.get(token) or self._forgotten(seed)
+
     def _forgotten(self, seed: int | None) -> Call:
         """Return a call to replay, in place of one that is no longer kept."""
         guest = self.guest
         has_own_framework = any(layer.framework.name == guest.host for _, layer in guest.layers)
-        if self.train and (seed is None or (self._foreign_only and has_own_framework)):
+        draws_unseeded = self._foreign_only and has_own_framework and not self.seeds_all
+        if self.train and (seed is None or draws_unseeded):
             raise StateError(
                 f"the graph asks for a gradient of a call of {guest.name!r} whose random state is gone. "
                 f"In a loop, take one gradient, of at most {_MAX_WAITING} calls, or run eagerly."

@@ -2,6 +2,7 @@
 
 from ._arrays import ArrayConformance
 from ._base import CAPABILITIES, ModelKit
+from ._derivatives import DerivativeChecks
 from ._hardware import DeviceChecks
 from ._load import LoadChecks
 from ._passes import PassChecks
@@ -11,7 +12,9 @@ from ._training import TrainingChecks
 __all__ = ["CAPABILITIES", "ArrayConformance", "Conformance", "ModelKit"]
 
 
-class Conformance(ArrayConformance, PassChecks, TrainingChecks, SavingChecks, DeviceChecks, LoadChecks):
+class Conformance(
+    ArrayConformance, PassChecks, DerivativeChecks, TrainingChecks, SavingChecks, DeviceChecks, LoadChecks
+):
     """Every check for a plugin that trains models. Subclass it as `TestSomething`.
 
     Set `framework`, supply the models that `ModelKit` describes, and list in `lacks` and

@@ -123,6 +123,11 @@ def as_array(array: jax.Array | Slice) -> jax.Array:
         return source[array.span].reshape(array.shape)
 
 
+def conjugate(array: Any) -> Any:
+    """Turn JAX's complex gradients into crossgrad's, or the other way round."""
+    return jax.numpy.conj(array) if array.dtype.kind == "c" else array
+
+
 def is_key(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 

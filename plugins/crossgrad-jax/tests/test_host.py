@@ -129,13 +129,6 @@ def test_structures_integers_bfloat16_and_complex_numbers(run):
 
 
 @both_modes
-def test_a_second_derivative_is_refused(run):
-    f = embedded()
-    with pytest.raises(cg.NotSupportedError, match="second derivative"):
-        run(jax.grad(lambda x: jax.grad(total(f), 1)(f.params, x).sum()))(X)
-
-
-@both_modes
 def test_residuals_do_not_pile_up(run):
     kept = []
 

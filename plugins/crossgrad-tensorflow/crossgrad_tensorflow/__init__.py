@@ -32,6 +32,7 @@ plugin = Plugin(
         "crossgrad_tensorflow._arrays",
         "crossgrad_tensorflow._handle.hooks",
         "crossgrad_tensorflow._passes.hooks",
+        "crossgrad_tensorflow._passes.derivatives",
         "crossgrad_tensorflow._passes.on_demand",
         "crossgrad_tensorflow._optimizers.rules",
         "crossgrad_tensorflow._optimizers.native",

@@ -157,8 +157,9 @@ def test_a_tape_around_a_traced_call():
 
 
 @both_modes
-def test_a_second_derivative_is_refused(run):
+def test_a_second_derivative_through_a_converter_is_refused(run):
     layer = function(tf.sin)
+    layer.model.convert_outputs = lambda model, pair, is_train: (pair[1], lambda dY: dY)
 
     def second(x):
         with tf.GradientTape() as outer:
@@ -247,9 +248,12 @@ def test_the_jacobian_of_an_eager_call():
     assert_array_equal(of_bias[0], np.eye(3))
 
 
-def test_forward_mode_is_refused():
-    layer, x = cg.embed(cg.Linear(4, n_in=4), "tensorflow"), tf.constant(X)
-    with tf.autodiff.ForwardAccumulator(x, tf.ones_like(x)):
-        layer(tf.constant(X + 1))
-        with pytest.raises(cg.NotSupportedError, match="forward-mode"):
-            layer(x)
+def test_a_tangent_on_a_frozen_weight_is_refused():
+    layer = cg.embed(cg.Linear(4, n_in=4), "tensorflow")
+    layer.trainable = False
+    bias = layer.named_variables["bias"].value
+    with (
+        tf.autodiff.ForwardAccumulator(bias, tf.ones(4)),
+        pytest.raises(cg.NotSupportedError, match="frozen"),
+    ):
+        layer(tf.constant(X))

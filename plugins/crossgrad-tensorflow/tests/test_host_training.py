@@ -418,8 +418,8 @@ def test_a_weight_named_training():
     close(layer.named_variables["training"].numpy(), expected)
 
 
-def test_forward_mode_is_refused_in_a_graph():
-    layer = cg.embed(cg.Linear(4, n_in=4), "tensorflow")
+def test_forward_mode_through_a_numpy_function_is_refused_while_tracing():
+    layer = cg.embed(cg.wrap(np.sin, framework="numpy"), "tensorflow")
 
     @tf.function(autograph=False)
     def tangent(x):

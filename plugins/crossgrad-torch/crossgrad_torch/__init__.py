@@ -25,6 +25,7 @@ plugin = Plugin(
         "crossgrad_torch._arrays",
         "crossgrad_torch._handle",
         "crossgrad_torch._passes",
+        "crossgrad_torch._derivatives",
         "crossgrad_torch._shapes",
         "crossgrad_torch._optimizers",
         "crossgrad_torch._random",

@@ -108,13 +108,7 @@ def _forward(
         if wanted is not None or handle.differentiates:
             # torch refuses in-place operations on a leaf, and a model may start with one.
             given = [x.clone() if x.requires_grad else x for x in inputs]
-        args, kwargs = structure.unflatten(given)
-        if handle.params is not None:
-            args = (handle.params, *args)
-        outputs, output_structure = flatten(handle.call(*args, **kwargs))
-        if precision:
-            low_dtype = getattr(torch, precision)
-            outputs = [y.float() if getattr(y, "dtype", None) is low_dtype else y for y in outputs]
+        outputs, output_structure = call_model(handle.call, handle.params, given, structure, precision)
     finally:
         _compat.set_grad_enabled(grad_mode)
         if restore_flags:
@@ -133,6 +127,19 @@ def _forward(
         handle.checked_graph = True
     residuals = (outputs, leaves, weights if wanted.weights else {}, train)
     return outputs, output_structure, residuals
+
+
+def call_model(
+    model: Any, params: Any, inputs: list[torch.Tensor], structure: Structure, precision: Precision
+) -> tuple[list[Any], Structure]:
+    args, kwargs = structure.unflatten(inputs)
+    if params is not None:
+        args = (params, *args)
+    outputs, output_structure = flatten(model(*args, **kwargs))
+    if precision:
+        low_dtype = getattr(torch, precision)
+        outputs = [y.float() if getattr(y, "dtype", None) is low_dtype else y for y in outputs]
+    return outputs, output_structure
 
 
 def _without_graph(output: Any) -> Any:

@@ -167,13 +167,6 @@ def test_a_backward_pass_after_the_step_is_refused():
         second.backward()
 
 
-def test_a_second_derivative_is_refused_even_for_a_constant_gradient():
-    layer, x = cg.embed(network(), "torch"), X.clone().requires_grad_()
-    (first,) = torch.autograd.grad(layer(x).sum(), x, create_graph=True)
-    with pytest.raises(cg.NotSupportedError, match="second derivative"):
-        torch.autograd.grad(first.square().sum() + x.sum(), x)
-
-
 def test_residuals_go_with_the_graph_or_the_backward_pass():
     kept = []
 

@@ -145,12 +145,6 @@ def test_a_forward_derivative_counts_the_layer_with_or_without_a_graph(guest):
             assert_close(*(forward_ad.unpack_dual(x + module(x)).tangent for module in (layer, twin)))
 
 
-def test_a_forward_derivative_of_a_large_output_is_refused():
-    layer = cg.embed(cg.Relu(), "torch")
-    with forward_ad.dual_level(), pytest.raises(cg.NotSupportedError, match="Use reverse mode"):
-        layer(forward_ad.make_dual(torch.ones(40, 40), torch.ones(40, 40)))
-
-
 @pytest.mark.parametrize("optimizer", [torch.optim.SparseAdam, torch.optim.SGD])
 def test_a_sparse_embedding_trains_as_native(optimizer):
     native = nn.Embedding(7, 3, sparse=True)

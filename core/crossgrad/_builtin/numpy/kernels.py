@@ -123,7 +123,9 @@ class DropoutKernel(Kernel):
     def __call__(self, x: Any, train: bool) -> tuple[Any, Gradient]:
         if not train or self.rate == 0:
             return x, lambda dy: (dy, {})
-        kept = self.draw_kept(x.shape)
-        dtype = x.dtype if is_float(x.dtype) else np.dtype(np.float32)
-        mask = self.place(np.asarray(kept * (1 / (1 - self.rate)), dtype))
+        mask = self.place(self.draw_mask(x.shape, x.dtype))
         return x * mask, lambda dy: (dy * mask, {})
+
+    def draw_mask(self, shape: tuple[int, ...], dtype: DType) -> NDArray:
+        scaled = self.draw_kept(shape) * (1 / (1 - self.rate))
+        return np.asarray(scaled, dtype if is_float(dtype) else np.float32)

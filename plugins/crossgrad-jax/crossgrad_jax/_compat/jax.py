@@ -126,7 +126,7 @@ def buffer_callback(callback: Callable[..., None], result_types: Any) -> Callabl
     It is experimental. The stable `pure_callback` copies, and can deadlock on the CPU.
     """
     make = _find("jax.experimental.buffer_callback.buffer_callback", "call an embedded model under jax.jit")
-    return make(callback, result_types, vmap_method="sequential")
+    return make(callback, result_types)
 
 
 def comes_from_tracing(error: Exception) -> bool:
@@ -142,9 +142,17 @@ def comes_from_tracing(error: Exception) -> bool:
     return "Tracer" in str(error) or "Traced<" in str(error)
 
 
-def refuses_forward_mode(error: TypeError) -> bool:
-    """Return whether JAX says that a `custom_vjp` has no `jvp`. If the wording changes, users see JAX's."""
-    return "forward-mode autodiff" in str(error)
+def only_transposes(jaxpr: Any) -> bool:
+    """Return whether a linear map has a part from a `custom_vjp`, which cannot be run forward.
+
+    If that primitive's name changes, users see JAX's refusal.
+    """
+    for equation in jaxpr.eqns:
+        parameters = jax.tree.leaves(list(equation.params.values()))
+        inner = [getattr(each, "jaxpr", each) for each in parameters if hasattr(each, "eqns")]
+        if equation.primitive.name == "custom_lin" or any(map(only_transposes, inner)):
+            return True
+    return False
 
 
 def is_exporting() -> bool:
@@ -173,6 +181,15 @@ def _varying_axes_of(array: Any) -> frozenset[Any]:
     if hasattr(kind, "vma"):
         return kind.vma
     raise missing_api(jax, "the varying axes in an array's type", "call an embedded model under shard_map")
+
+
+def varying_like(operand: Any, result: Any) -> Any:
+    """Return a result's type, made to vary over the same axes of a `shard_map` as an operand's type."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return result
+    field = "manual_axis_type" if hasattr(operand, "manual_axis_type") else "vma"
+    sharding = jax.sharding.NamedSharding(operand.sharding.mesh, jax.P())  # type: ignore[no-untyped-call]
+    return result.update(sharding=sharding, **{field: getattr(operand, field)})
 
 
 def vary_over(axes: frozenset[Any], arrays: Sequence[Any]) -> list[Any]:

@@ -29,7 +29,7 @@ from .keys import KeyStream, StreamData
 
 Arrays = dict[str, Any]
 
-_MAX_PROGRAMS = 32
+_MAX_PROGRAMS = 64
 _REACH = Reach(
     libraries=("jax", "jaxlib", "flax", "equinox", "haiku", "optax"),
     entered=("flax.Module", "flax.Pytree", "flax.Variable", "equinox.Module", "crossgrad_jax.Variable"),

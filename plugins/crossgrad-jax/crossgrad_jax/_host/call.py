@@ -1,27 +1,17 @@
-"""One call of a guest as a JAX operation with a gradient."""
+"""One call of a guest: its forward pass as a JAX operation."""
 
 import contextlib
-import functools
-import itertools
+import dataclasses
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
-import numpy as np
-from jax.custom_derivatives import SymbolicZero
 
-from crossgrad import NotSupportedError
-from crossgrad.embedding import Guest, Site, Spec
-from crossgrad.plugin import NDArray, Structure, Wanted, is_differentiable
+from crossgrad.embedding import Guest, GuestFunction, Site, Spec
+from crossgrad.plugin import NDArray, Structure, Wanted
 
-from .._compat.jax import refuses_forward_mode
-from .callback import call_numpy, prepared
+from .primitive import Differentiable, Operation
 from .recomputation import in_checkpoint, refusing_draws
-
-# The outputs, and in training the new state and the weights that the guest has written to.
-Results = tuple[list[jax.Array], dict[str, jax.Array]]
-
-_TOKEN = Spec((), np.dtype(np.int32))
 
 
 class GuestCall:
@@ -35,6 +25,10 @@ class GuestCall:
         structure: What they are nested in.
         train: Training mode.
         constrained: The weights that get their constraints before the pass.
+
+    Attributes:
+        returned: The names of the variables that follow the outputs among the results.
+        is_traced: Whether JAX has asked for the results' shapes, which every later run must then have.
     """
 
     def __init__(
@@ -57,109 +51,89 @@ class GuestCall:
         self.train = train
         self.constrained = constrained
         self.output_structure: Structure | None = None
+        self.returned: list[str] = []
         self.is_traced = False
         self.must_not_draw = not train and in_checkpoint()
 
     def apply(self, operands: Sequence[Any]) -> tuple[Any, dict[str, jax.Array]]:
         """Return the nested output and the new variables."""
-        function = jax.custom_vjp(lambda *operands: self._forward(self._new_site(), operands)[1])
-        function.defvjp(self._forward_for_gradient, lambda pull, grads: pull(grads[0]), symbolic_zeros=True)
-        try:
-            outputs, variables = function(*prepared(operands))
-        except TypeError as error:
-            if not refuses_forward_mode(error):
-                raise
-            raise NotSupportedError(
-                f"cannot take a forward-mode derivative through the embedded {self.guest.name!r}, which has "
-                "only a backward pass. Use jax.vjp, jax.grad or jax.jacrev, or use cg.translate."
-            ) from error
+        *results, _ = self.new_pass(wanted=None).bind(operands)
         assert self.output_structure is not None
-        return self.output_structure.unflatten(outputs), jax.lax.stop_gradient(variables)
+        count = len(results) - len(self.returned)
+        variables = dict(zip(self.returned, results[count:], strict=True))
+        return self.output_structure.unflatten(results[:count]), variables
 
-    def _new_site(self) -> Site:
+    def new_pass(self, wanted: Wanted | None) -> "_Pass":
         site = Site(self.guest, self.input_specs, self.structure, self.train, restore=True)
-        site.constrained = self.constrained
-        return site
-
-    def _unpack(self, operands: Sequence[NDArray]) -> tuple[Sequence[NDArray], dict[str, NDArray], int]:
-        """Return the inputs, the variables by name, and the seed."""
-        count = len(self.input_specs)
-        named = zip(self.variables.items(), operands[count:-1], strict=True)
-        values = {name: value.astype(spec.dtype, copy=False) for (name, spec), value in named}
-        return operands[:count], values, int.from_bytes(operands[-1].tobytes())
-
-    def _forward(self, site: Site, operands: Sequence[Any]) -> tuple[jax.Array, Results]:
-        """Return a token by which `_backward` finds this pass, and the results."""
-        state = list(self.state) if self.train else []
-        names: list[str] | None = None
-
-        def result_specs() -> list[Spec]:
-            nonlocal names
-            names, self.is_traced = state + site.written, True
-            return [_TOKEN, *site.outputs, *(self.variables[name] for name in names)]
-
-        def run(arrays: Sequence[NDArray]) -> list[Any]:
-            nonlocal names
-            watched = refusing_draws(self.guest) if self.must_not_draw else contextlib.nullcontext()
-            with self.guest.lock, watched:
-                token, outputs, variables = site.forward(*self._unpack(arrays))
-            if names is None:
-                names = state + [name for name in variables if name in self.weights]
-            return [np.int32(token), *outputs, *(variables[name] for name in names)]
-
+        site.constrained, site.wanted = self.constrained, wanted
+        function = GuestFunction.of_site(
+            site, self.variables, seed_of=lambda key: int.from_bytes(key.tobytes())
+        )
+        operation = _Pass(function, specs=(), constants=(), call=self, site=site)
         if self.is_traced:  # JAX may differentiate a traced call on real values, and expects the same results
-            result_specs()
-        token, *results = call_numpy(run, operands, result_specs, self.guest.name)
-        assert names is not None
-        self.output_structure = site.output_structure
-        count = len(results) - len(names)
-        return token, (results[:count], dict(zip(names, results[count:], strict=True)))
+            operation.result_specs()
+        return operation
 
-    def _forward_for_gradient(self, *primals: Any) -> tuple[Results, Any]:
+    def constants(self) -> set[int]:
+        """Return the positions of the variables that get no gradient."""
         # The user may have frozen or joined weights in the native object since it was embedded.
         self.guest.require_separate_weights()
-        trained, count = self.weights.keys() - self.guest.frozen, len(self.input_specs)
-        differentiable = [True] * count + [name in trained for name in self.variables] + [False]
-        flags = [primal.perturbed and able for primal, able in zip(primals, differentiable, strict=True)]
-        site = self._new_site()
-        if any(flags):
-            site.wanted = Wanted(inputs=tuple(flags[:count]), weights=any(flags[count:]))
-        operands = [primal.value for primal in primals]
-        token, results = self._forward(site, operands)
-        backward = functools.partial(self._backward, site, flags)
-        return results, jax.tree_util.Partial(backward, token, operands)  # type: ignore[no-untyped-call]
-
-    def _backward(
-        self, site: Site, flags: list[bool], token: Any, operands: Sequence[Any], grads: list[Any]
-    ) -> tuple[Any, ...]:
-        """Return a gradient for each operand that `flags` marks, and None for the others."""
-        count = len(operands)
-        given = [not isinstance(grad, SymbolicZero) and is_differentiable(grad.dtype) for grad in grads]
-        if not any(given) or not any(flags):
-            return (None,) * count
-        specs = [Spec(x.shape, x.dtype) for x, flag in zip(operands, flags, strict=True) if flag]
-
-        def run(arrays: Sequence[NDArray]) -> list[Any]:
-            primals = arrays[1 : 1 + count]
-            inputs, values, seed = self._unpack(primals)
-            rest = iter(arrays[1 + count :])
-            dY = [_conjugate(next(rest)) if flag else None for flag in given]
-            found, of_weights = site.backward(int(arrays[0]), dY, inputs, values, seed)
-            found += map(of_weights.get, values)
-            asked = itertools.compress(zip(found, primals, strict=False), flags)
-            return [_as_gradient(grad, primal) for grad, primal in asked]
-
-        dY = itertools.compress(grads, given)
-        found = iter(call_numpy(run, prepared([token, *operands, *dY]), lambda: specs, self.guest.name))
-        return tuple(next(found) if flag else None for flag in flags)
+        trained = self.weights.keys() - self.guest.frozen
+        return {i for i, name in enumerate(self.variables, len(self.input_specs)) if name not in trained}
 
 
-def _as_gradient(grad: NDArray | None, primal: NDArray) -> NDArray:
-    if grad is None:
-        return np.broadcast_to(np.zeros((), primal.dtype), primal.shape)
-    return _conjugate(grad).astype(primal.dtype, copy=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _Pass(Operation):
+    """The forward pass. It gives the outputs, the variables in `call.returned` and a receipt.
 
+    Attributes:
+        mappings: The operands that each `vmap` maps, innermost first.
+    """
 
-def _conjugate(array: NDArray) -> NDArray:
-    """Turn JAX's complex gradients into torch's, or the other way round."""
-    return array.conj() if array.dtype.kind == "c" else array
+    call: GuestCall
+    site: Site
+    mappings: tuple[Sequence[int], ...] = ()
+
+    def result_specs(self) -> list[Spec]:
+        call, site = self.call, self.site
+        call.returned = [*(call.state if call.train else ()), *site.written]
+        specs = [*site.outputs, *(call.variables[name] for name in call.returned), GuestFunction.RECEIPT]
+        call.output_structure, call.is_traced = site.output_structure, True
+        return [Spec((*self.examples, *spec.shape), spec.dtype) for spec in specs]
+
+    def __call__(self, arrays: Sequence[NDArray]) -> Sequence[NDArray | None]:
+        call, site = self.call, self.site
+        watched = refusing_draws(call.guest) if call.must_not_draw else contextlib.nullcontext()
+        with call.guest.lock, watched:
+            results = self.function(arrays)
+            call.returned, call.output_structure = site.returned, site.output_structure
+        return results
+
+    def mapped(self, sources: Sequence[int], size: int) -> Self:
+        self.result_specs()  # all the examples must give the same results
+        return dataclasses.replace(super().mapped(sources, size), mappings=(*self.mappings, sources))
+
+    def for_derivatives(self, sources: Sequence[int], operands: Sequence[Any]) -> Differentiable:
+        call, recording = self.call, self
+        constants = call.constants()
+        if trained := set(sources) - constants:
+            recording = self._recording(trained)
+        results = recording.bind(operands)
+        function = recording.function.with_receipt(len(operands))
+        count = len(results) - len(call.returned) - 1
+        return Differentiable(Operation(function, (), constants), [*operands, results[-1]], results, count)
+
+    def _recording(self, sources: set[int]) -> "_Pass":
+        """Return this pass as one that keeps residuals for these operands' gradients."""
+        count, before = len(self.call.input_specs), self.site.wanted
+        inputs = [
+            position in sources or bool(before and before.inputs[position]) for position in range(count)
+        ]
+        wanted = Wanted(tuple(inputs), weights=max(sources) >= count or bool(before and before.weights))
+        if before is not None:  # an inner derivative will look for the residuals at this site
+            self.site.wanted = wanted
+            return self
+        recording = self.call.new_pass(wanted)
+        for mapping, size in zip(self.mappings, reversed(self.examples), strict=True):
+            recording = recording.mapped(mapping, size)
+        return recording

@@ -8,7 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from crossgrad import NotSupportedError
 from crossgrad.plugin import (
+    Derivative,
+    Outcome,
     Precision,
     Shapes,
     Spec,
@@ -24,8 +27,9 @@ from .._handle.base import JaxHandle
 from .linearized import Residuals, Trace, make_forward, run_backward, wait_for
 from .validity import stop_compiling, trace_key
 
-# What a program is made for: the inputs' structure, training mode, the wanted gradients and the precision.
-Settings = tuple[Structure, bool, Wanted | None, Precision]
+# What a program is made for: the inputs' structure, training mode, the wanted gradients or another
+# derivative, and the precision.
+Settings = tuple[Structure, bool, Wanted | Derivative | None, Precision]
 
 
 def _run(handle: JaxHandle, settings: Settings, *arguments: Any) -> Any:
@@ -54,7 +58,8 @@ def _run_compiled(handle: JaxHandle, validity: Hashable, settings: Settings, arg
         results = program(*arguments)
     else:
         try:
-            handle.guard.count_new_trace()
+            if not isinstance(settings[2], Derivative):  # one step may need many kinds of those
+                handle.guard.count_new_trace()
         except Untraceable as error:
             stop_compiling(handle, error)
             raise
@@ -86,6 +91,32 @@ def _new_values(trace: Trace, moved: list[Any]) -> dict[str, Any]:
     return values
 
 
+def _run_pass(
+    handle: JaxHandle, inputs: list[Any], settings: Settings
+) -> tuple[Trace, list[Any], list[Any], list[Any]]:
+    """Run a program and keep what it moves. Return the trace, outputs, weights and other results."""
+    train = settings[1]
+    with outside_traces():
+        handle.refresh()
+        weights = list(handle.weights.values())
+        state = [*handle.state.values(), *handle.streams.values()]
+        key = handle.keys.peek()
+        if handle.intercept is None:
+            results = _run(handle, settings, weights, state, inputs, key)
+        else:
+            results = handle.intercept(_run, settings, weights, state, inputs, key)
+        trace, outputs, new_state, others = results
+        if train and handle.streams and handle.put_back_fixed_keys(trace.changed):
+            return _run_pass(handle, inputs, settings)
+        wait_for(outputs + new_state, trace)
+        if new_state and (values := _new_values(trace, new_state)):
+            handle.write(values)
+    # An eager pass does not show whether it has used its key.
+    if trace.draws_in_ops or (train and handle.requests.wants_key and trace.draws is not False):
+        handle.keys.advance()
+    return trace, outputs, weights, others
+
+
 @hookimpl
 def forward(
     handle: JaxHandle,
@@ -95,28 +126,25 @@ def forward(
     wanted: Wanted | None,
     precision: Precision,
 ) -> tuple[list[Any], Structure, Residuals | None]:
-    with outside_traces():
-        handle.refresh()
-        weights = list(handle.weights.values())
-        state = [*handle.state.values(), *handle.streams.values()]
-        key = handle.keys.peek()
-        settings = (structure, train, wanted, precision)
-        if handle.intercept is None:
-            results = _run(handle, settings, weights, state, inputs, key)
-        else:
-            results = handle.intercept(_run, settings, weights, state, inputs, key)
-        trace, outputs, new_state, new_residuals = results
-        if train and handle.streams and handle.put_back_fixed_keys(trace.changed):
-            return forward(handle, inputs, structure, train, wanted, precision)
-        wait_for(outputs + new_state, trace)
-        if new_state and (values := _new_values(trace, new_state)):
-            handle.write(values)
-    # An eager pass does not show whether it has used its key.
-    if trace.draws_in_ops or (train and handle.requests.wants_key and trace.draws is not False):
-        handle.keys.advance()
+    trace, outputs, weights, new_residuals = _run_pass(handle, inputs, (structure, train, wanted, precision))
     if wanted is None:
         return outputs, trace.structure, None
     return outputs, trace.structure, Residuals(trace, weights + inputs + new_residuals, len(inputs))
+
+
+@hookimpl
+def derive(
+    handle: JaxHandle,
+    derivative: Derivative,
+    arrays: list[Any],
+    structure: Structure,
+    train: bool,
+    precision: Precision,
+) -> tuple[list[Any], Outcome]:
+    trace, outputs, _, results = _run_pass(handle, arrays, (structure, train, derivative, precision))
+    if train and not derivative.order and (trace.reassigned or set(trace.changed) - handle.streams.keys()):
+        raise NotSupportedError("each example may move its variables to other values")
+    return results, Outcome(outputs, trace.structure)
 
 
 @hookimpl

@@ -15,13 +15,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from crossgrad import NotSupportedError
-from crossgrad.plugin import Precision, Structure, Wanted, convert, flatten, is_differentiable
+from crossgrad.plugin import (
+    Derivative,
+    Outcome,
+    Precision,
+    Structure,
+    Wanted,
+    convert,
+    flatten,
+    is_differentiable,
+)
 
-from .._arrays import is_key
+from .._arrays import conjugate, is_key
 from .._compat.jax import KEEP_ROUNDING, used_inputs
 from .._handle.base import Arrays, JaxHandle
 from .._joined import SMALL, Joined, Part, Shapes, groups_of, join
 from .pass_key import PassKey, drawing_from
+from .transforms import JaxTransforms
 
 _type_of: Callable[..., jax.ShapeDtypeStruct] = jax.ShapeDtypeStruct
 _Origin = tuple[int, int | None]  # which array, and which row if it is a stack
@@ -112,16 +122,19 @@ def make_forward(
     handle: JaxHandle,
     structure: Structure,
     train: bool,
-    wanted: Wanted | None,
+    wanted: Wanted | Derivative | None,
     precision: Precision,
     *,
     jit: bool,
 ) -> Callable[..., Any]:
-    """Return `(weights, state, inputs, key or its data) -> (trace, outputs, moved state, new residuals)`."""
+    """Return `(weights, state, inputs, key or its data) -> (trace, outputs, moved state, new residuals)`.
+
+    For a `Derivative`, the inputs are its operands, and its results take the place of the residuals.
+    """
     names, state_names = list(handle.weights), [*handle.state, *handle.streams]
     may_move = set(state_names if train else handle.streams)
     sources: list[str | int] = []
-    if wanted:
+    if isinstance(wanted, Wanted):
         sources += [name for name in names if wanted.weights and name not in handle.frozen]
         sources += [index for index, flag in enumerate(wanted.inputs) if flag]
 
@@ -157,8 +170,21 @@ def make_forward(
             moved.append(jnp.stack(same))
         return outputs, moved
 
+    def derive(trace: Trace, derivative: Derivative, held: Arrays, operands: list[Any], key_data: Any) -> Any:
+        def run_on(inputs: list[Any], variables: Arrays) -> Outcome:
+            current = held | variables
+            values: dict[Any, Any] = {name: current[name] for name in names} | dict(enumerate(inputs))
+            outputs, moved = run(trace, values, {name: current[name] for name in state_names}, key_data)
+            return Outcome(outputs, trace.structure, extras=moved)
+
+        results, outcome = derivative.apply(run_on, JaxTransforms(), operands)
+        return trace, outcome.outputs, list(outcome.extras), results
+
     def forward(weights: list[Any], state: list[Any], inputs: list[Any], key_data: Any) -> Any:
         trace = Trace(compiled=jit, precision=precision)
+        if isinstance(wanted, Derivative):
+            held = dict(zip([*names, *state_names], [*weights, *state], strict=True))
+            return derive(trace, wanted, held, inputs, key_data)
         trace.sources = sources
         values: dict[Any, Any] = dict(zip(names, weights, strict=True)) | dict(enumerate(inputs))
         named_state = dict(zip(state_names, state, strict=True))
@@ -242,11 +268,6 @@ def _refuse_hidden_arrays(structure: Structure, count: int) -> None:
         )
 
 
-def _conjugate(array: Any) -> Any:
-    """JAX's complex gradients are the conjugates of crossgrad's."""
-    return jnp.conj(array) if array.dtype.kind == "c" else array
-
-
 def _transpose(
     treedef: Any,
     origins: list[_Origin],
@@ -266,8 +287,8 @@ def _transpose(
         return [outputs[index] for index in given]
 
     used = used_inputs(jax.make_jaxpr(selected)(*types).jaxpr)
-    found = jax.linear_transpose(selected, *types)([_conjugate(grad) for grad in grads])
-    reached, found = list(compress(sources, used)), list(map(_conjugate, compress(found, used)))
+    found = jax.linear_transpose(selected, *types)([conjugate(grad) for grad in grads])
+    reached, found = list(compress(sources, used)), list(map(conjugate, compress(found, used)))
     n_joinable = sum(isinstance(source, str) for source in reached) if joins else 0  # the weights come first
     groups = [*groups_of(found[:n_joinable]), *((index,) for index in range(n_joinable, len(found)))]
     return _Reached(reached, found, groups), [join([found[index] for index in group]) for group in groups]

@@ -20,6 +20,12 @@ _pack_tangents = private_function(tf, "tensorflow.python.eager.forwardprop_util.
 
 # Returns whether a gradient tape watches any of a list of tensors. No public API lists the active tapes.
 is_watched = private_function(tf, "tensorflow.python.eager.record.should_record_backprop", _PURPOSE)
+# `tf.custom_gradient` cannot be given a forward derivative, and these two can.
+record_operation = private_function(tf, "tensorflow.python.eager.record.record_operation", _PURPOSE)
+stop_recording = private_function(tf, "tensorflow.python.eager.record.stop_recording", _PURPOSE)
+suspending_accumulators = private_function(
+    tf, "tensorflow.python.eager.forwardprop_util.push_forwardprop_state", _PURPOSE
+)
 
 
 def in_xla() -> bool:
@@ -40,7 +46,7 @@ def order_accesses_after(tensor: tf.Tensor, storages: Sequence[tf.Variable]) -> 
     components = tf.distribute.get_strategy().experimental_local_results
     handles = [component.handle for storage in storages for component in components(storage)]
     if handles:
-        with tf.control_dependencies([tensor]):
+        with tf.control_dependencies([tensor]), stop_recording():
             tf.raw_ops.IdentityN(input=handles)
 
 

@@ -74,6 +74,7 @@ class TensorFlowHandle(Handle):
     Attributes:
         traces_passes: False with `compile=False`, and once tracing has failed.
         traces: The traced passes, keyed by everything that they take as constant.
+        derivatives: The same for higher derivatives, with a flag for those that have no trace.
         guard: Watches the Python values that those traces take as constants.
         eager_modes: The values of `train` with which an eager pass has built the layers that it uses.
         fingerprint: The model's part of that key: its settings, its variables and which are trained.
@@ -106,6 +107,7 @@ class TensorFlowHandle(Handle):
         self.traces_passes = compile is not False
         self.training_position = _training_position(self.saved_call.function if self.saved_call else native)
         self.traces: BoundedCache[Any, Any] = BoundedCache(MAX_CACHED_TRACES)
+        self.derivatives: BoundedCache[Any, Any] = BoundedCache(2 * MAX_CACHED_TRACES)
         self.guard = TraceGuard(REACH, self._python_parts, insists=compile is True)
         self.eager_modes: set[bool] = set()
         with tf.init_scope():
@@ -170,6 +172,7 @@ class TensorFlowHandle(Handle):
 
     def forget_traces(self) -> None:
         self.traces.clear()
+        self.derivatives.clear()
         self.refresh()
 
     def note_new_storage(self) -> None:

@@ -8,14 +8,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from crossgrad import CrossgradError, NotSupportedError, ShapeError, StateError
-from crossgrad.embedding import Guest, Site, Spec
+from crossgrad import CrossgradError, ShapeError, StateError
+from crossgrad.embedding import Guest, GuestFunction, Site, Spec
 from crossgrad.plugin import Portable, Structure, Wanted, convert
 
 from .._arrays import is_differentiable, to_numpy_dtype, to_tf_dtype
 from .._compat.hosting import has_tangents, is_watched
-from .callbacks import callback, spread, untraced
-from .gradients import Backward, Tensors, with_gradient
+from .callbacks import Tensors, callback, spread, untraced
+from .gradients import Backward, Operation
 from .randomness import Draws, next_key, seed_of
 from .weights import GuestState
 
@@ -35,6 +35,7 @@ class GuestCall:
         values: The tensor for each name.
         trained: For each name, whether it needs a gradient.
         sources: All that the outputs depend on: the inputs, and then `values`.
+        is_pushed: Whether a forward-mode derivative is being taken.
     """
 
     def __init__(
@@ -67,10 +68,7 @@ class GuestCall:
                 self.guest.sync()
         self.values = [tf.convert_to_tensor(variable.value) for variable in self.variables]
         self.sources = [*self.inputs, *self.values]
-        if has_tangents(self.sources):
-            raise NotSupportedError(
-                f"the embedded {self.guest.name!r} has no forward-mode derivative. Use a tf.GradientTape."
-            )
+        self.is_pushed = has_tangents(self.sources)
         return self._run_eagerly() if is_eager else self._trace()
 
     def _forward(self, run: Callable[[Wanted | None], T], wanted: Wanted | None) -> T:
@@ -118,7 +116,8 @@ class GuestCall:
         values = dict(zip(self.names, self.values, strict=True))
         inputs_watched = tuple(is_differentiable(x) and is_watched([x]) for x in self.inputs)
         weights_watched = is_watched(list(compress(self.values, self.trained)))
-        wanted = Wanted(inputs_watched, weights_watched) if weights_watched or any(inputs_watched) else None
+        is_followed = weights_watched or any(inputs_watched) or self.is_pushed
+        wanted = Wanted(inputs_watched, weights_watched) if is_followed else None
         with guest.lock:
             seed = seed_of(next_key(self.generator)) if self.train else None
             own_draws = self.draws.before_pass()
@@ -149,7 +148,9 @@ class GuestCall:
                 return self._gradient_tensors(*call.backward(grads, self.inputs, values), self.sources)
 
         if wanted is not None:
-            outputs = with_gradient(guest.name, outputs, self.sources, backward)
+            function = GuestFunction.of_call(guest, call, self.names, live=False)
+            able = [*map(is_differentiable, self.inputs), *self.trained]
+            outputs = Operation(guest, function, self.sources, able).attach(outputs, backward)
         return outputs, call.output_structure, [new_state[name] for name in self.moved]
 
     def _trace_eager_backward(self, backward: Backward, grads: list[Any], asked: list[bool]) -> list[Any]:
@@ -170,7 +171,7 @@ class GuestCall:
             raise ShapeError(
                 f"the embedded {guest.name!r} got a tensor of unknown rank. Set it with tf.ensure_shape."
             )
-        specs = [Spec(tuple(x.shape), to_numpy_dtype(x.dtype)) for x in self.inputs]
+        specs = list(map(_spec_of, self.inputs))
         with untraced(guest):
             site = Site(guest, specs, self.structure, self.train, foreign_only=True)
             # Reading these may run the guest on a dummy batch.
@@ -221,8 +222,13 @@ class GuestCall:
         def backward(grads: list[Any]) -> list[Any]:
             return self._trace_backward(site, [token, key], grads, asked)
 
-        if any(asked):
-            outputs = with_gradient(guest.name, outputs, self.sources, backward)
+        if self.is_pushed:  # the forward callback must keep what a replay starts from
+            site.wanted = Wanted(inputs=(False,) * n_inputs, weights=False)
+        if any(asked) or self.is_pushed:
+            variables = {name: _spec_of(value) for name, value in zip(self.names, self.values, strict=True)}
+            function = GuestFunction.of_site(site, variables, seed_of).with_receipt(len(self.sources) + 1)
+            operation = Operation(guest, function, [*self.sources, key, token], [*asked, False, False])
+            outputs = operation.attach(outputs, backward)
         return outputs, site.output_structure, new_state
 
     def _leave_out_frozen(self) -> set[str]:
@@ -259,6 +265,10 @@ class GuestCall:
         state = [each for each in self.variables if is_same_graph and isinstance(each, GuestState)]
         like = list(compress(self.sources, asked))
         return spread(callback(self.guest, run, operands, like=like, may_assign=state), asked)
+
+
+def _spec_of(tensor: tf.Tensor) -> Spec:
+    return Spec(tuple(tensor.shape), to_numpy_dtype(tensor.dtype))
 
 
 def _filled(grads: list[Any], sources: Tensors, asked: list[bool]) -> Tensors:

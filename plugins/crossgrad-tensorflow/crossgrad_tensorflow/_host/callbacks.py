@@ -13,7 +13,8 @@ from .._compat.devices import CPU
 from .._compat.hosting import order_accesses_after
 from .._compat.variables import storage_of
 from .._handle.handle import TensorFlowHandle
-from .gradients import Tensors
+
+Tensors = list[tf.Tensor]
 
 
 @contextlib.contextmanager

@@ -1,66 +1,151 @@
-"""Tells TensorFlow the gradient of results that were computed outside it."""
+"""Tells TensorFlow every derivative of results that were computed outside it."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, NoReturn
 
 import tensorflow as tf
 
 from crossgrad import NotSupportedError
+from crossgrad.embedding import Guest, GuestFunction
 
-from .._arrays import is_differentiable
+from .._arrays import is_differentiable, to_numpy_dtype
+from .._compat.hosting import (
+    has_tangents,
+    is_watched,
+    record_operation,
+    stop_recording,
+    suspending_accumulators,
+)
+from .callbacks import Tensors, callback, spread
 
-Tensors = list[tf.Tensor]
-# Takes a gradient for each result and returns one for each source. None stands for no gradient.
+# Takes a gradient for each result and returns one for each operand. None stands for no gradient.
 Backward = Callable[[list[Any]], list[Any]]
 
 
-def with_gradient(guest_name: str, results: Tensors, sources: Tensors, backward: Backward) -> Tensors:
-    """Return the results with `backward` as their first derivative. Asking for a second one raises."""
+@dataclasses.dataclass
+class Operation:
+    """A function of the guest on some operands. Each of its derivatives is another such operation.
 
-    def first_order(grads: list[Any]) -> list[Any]:
-        dense = [None if grad is None else tf.convert_to_tensor(grad) for grad in grads]
-        operands = [*sources, *(grad for grad in dense if grad is not None)]
-
-        def second_order(_: list[Any]) -> list[Any]:
-            return _refuse_second_order(guest_name, operands)
-
-        return _attach(backward(dense), operands, second_order)
-
-    return _attach(results, sources, first_order)
-
-
-def _attach(results: list[Any], sources: Tensors, backward: Backward) -> list[Any]:
-    """Give finished results a gradient.
-
-    They are computed beforehand, because `tf.custom_gradient` would demand gradients for any TensorFlow
-    variables that the guest read inside it.
+    Attributes:
+        guest: The guest.
+        function: The function.
+        operands: Its operands.
+        able: For each of them, whether the guest gives a derivative with respect to it.
     """
-    flags = [y is not None and is_differentiable(y) for y in results]
-    if not any(flags):
-        return results
-    differentiable = [y for y, flag in zip(results, flags, strict=True) if flag]
 
-    def gradient(*grads: Any) -> list[Any]:
-        rest = iter(grads)
-        return backward([next(rest) if flag else None for flag in flags])
+    guest: Guest
+    function: GuestFunction
+    operands: Tensors
+    able: Sequence[bool]
 
-    def return_results(*_: tf.Tensor) -> tuple[Tensors, Callable[..., list[Any]]]:
-        return differentiable, gradient
+    def attach(self, results: list[Any], first_order: Backward | None = None) -> list[Any]:
+        """Return the finished results with their derivatives.
 
-    attached = iter(tf.custom_gradient(return_results)(*sources))
-    return [next(attached) if flag else y for y, flag in zip(results, flags, strict=True)]
+        Args:
+            results: A tensor or None for each result.
+            first_order: A quicker way to the gradients than through the function.
+        """
+        flags = [y is not None and is_differentiable(y) for y in results]
+        is_eager, is_pushed = tf.executing_eagerly(), has_tangents(self.operands)
+        if not any(flags) or (is_eager and not is_pushed and not is_watched(self.operands)):
+            return results
+        # A graph may be differentiated later, with respect to anything.
+        watched = [not is_eager or is_watched([x]) for x in self.operands]
+        sources = [position for position, able in enumerate(self.able) if able and watched[position]]
+
+        def gradient(*grads: Any) -> list[Any]:
+            dense = [None if grad is None else tf.convert_to_tensor(grad) for grad in grads]
+            return self._gradients(sources, spread(dense, flags), first_order)
+
+        differentiable = list(compress(results, flags))
+        if is_pushed:
+            attached = self._with_tangents(differentiable, flags, gradient)
+        else:
+            attached = _with_gradient(differentiable, self.operands, gradient)
+        rest = iter(attached)
+        return [next(rest) if flag else y for y, flag in zip(results, flags, strict=True)]
+
+    def _with_tangents(
+        self, results: Tensors, flags: list[bool], gradient: Callable[..., list[Any]]
+    ) -> Tensors:
+        """TensorFlow would make the forward derivative of two backward passes, and in a graph not at all."""
+        sources = [position for position, x in enumerate(self.operands) if has_tangents([x])]
+        if not all(self.able[source] for source in sources):
+            raise NotSupportedError(
+                f"a variable of the embedded {self.guest.name!r} has a tangent, and is frozen or is state, "
+                "so the guest gives no derivative for it. Unfreeze it, or leave it out of the accumulator."
+            )
+        function = self.function.forward(sources, list(compress(range(len(flags)), flags)))
+        function.require_supported()
+
+        def push(*tangents: Any) -> Tensors:
+            forward = self._then(function, [tf.convert_to_tensor(tangents[source]) for source in sources])
+            found = forward.attach(forward.evaluate(like=results))
+            return [tf.zeros_like(y) if t is None else t for t, y in zip(found, results, strict=True)]
+
+        with stop_recording():
+            attached = _with_gradient(results, self.operands, gradient)
+        record_operation("crossgrad", attached, self.operands, gradient, push)
+        return attached
+
+    def _then(self, function: GuestFunction, added: Tensors) -> "Operation":
+        operands = [*self.operands, *added]
+        if not tf.executing_eagerly():
+            # A function's gradient is a graph of its own, and the next order can reach only its tensors.
+            operands = list(map(tf.identity, operands))
+        return Operation(self.guest, function, operands, [*self.able, *[True] * len(added)])
+
+    def _gradients(self, sources: list[int], grads: list[Any], first_order: Backward | None) -> list[Any]:
+        targets = [position for position, grad in enumerate(grads) if grad is not None]
+        found: dict[int, Any] = {}
+        if sources and targets:
+            backward = self._then(self.function.reverse(sources, targets), [grads[i] for i in targets])
+            if first_order is None:
+                results = backward.evaluate(like=[self.operands[source] for source in sources])
+            else:
+                results = list(map(first_order(grads).__getitem__, sources))
+            found = dict(zip(sources, backward.attach(results), strict=True))
+        return [found.get(position) for position in range(len(self.operands))]
+
+    def evaluate(self, like: Tensors) -> list[Any]:
+        """Return results with the shapes and dtypes of these tensors. Only eagerly can one be None."""
+
+        def run(*operands: tf.Tensor) -> list[Any]:
+            results = self.function(operands)
+            flags = [result is not None for result in results]
+            dtypes = [to_numpy_dtype(x.dtype) for x in compress(like, flags)]
+            return spread(self.guest.adopt([y for y in results if y is not None], None, dtypes), flags)
+
+        if tf.executing_eagerly():
+            # No tape records while an accumulator waits for a tangent, and the guest may need its own.
+            with stop_recording(), suspending_accumulators():
+                return run(*self.operands)
+        try:
+            self.function.require_supported()
+        except NotSupportedError as error:
+            return _failing_if_run(error, like)
+
+        def run_filled(*tensors: tf.Tensor) -> Tensors:
+            count = len(self.operands)
+            triples = zip(run(*tensors[:count]), tensors[count:], like, strict=True)
+            return [tf.zeros(shape, x.dtype) if y is None else y for y, shape, x in triples]
+
+        return callback(self.guest, run_filled, [*self.operands, *map(tf.shape, like)], like=like)
 
 
-def _refuse_second_order(name: str, sources: Tensors) -> list[Any]:
+def _with_gradient(results: Tensors, operands: Tensors, gradient: Callable[..., list[Any]]) -> Tensors:
+    """The results are computed beforehand, or this would ask for gradients of the guest's own variables."""
+    return tf.custom_gradient(lambda *_: (results, gradient))(*operands)
+
+
+def _failing_if_run(error: NotSupportedError, like: Tensors) -> Tensors:
+    """Under a persistent tape TensorFlow traces higher orders just in case, so they cannot be refused yet."""
+
     def refuse() -> NoReturn:
-        raise NotSupportedError(
-            f"cannot take a second derivative through the embedded {name!r}. Use tf.stop_gradient on the "
-            "first gradient, use finite differences, or use cg.translate in place of cg.embed."
-        )
+        raise error
 
-    if tf.executing_eagerly():
-        refuse()
-    # Under a persistent tape TensorFlow traces higher orders just in case, so fail only if this runs.
     failure = tf.numpy_function(refuse, [], tf.float32, stateful=False)
     failure.set_shape(())
-    return [tf.zeros_like(x) + tf.cast(failure, x.dtype) if is_differentiable(x) else None for x in sources]
+    return [tf.zeros_like(x) + tf.cast(failure, x.dtype) for x in like]

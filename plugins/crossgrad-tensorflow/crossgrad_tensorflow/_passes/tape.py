@@ -123,14 +123,16 @@ class Recording:
             return [None] * len(self.inputs), {}
         with tapes_running():  # a custom gradient may use a tape of its own
             found = self.tape.gradient(targets, sources, output_gradients=target_grads)
-        dense = [None if grad is None else _dense(grad) for grad in found]
-        of_weights = {name: grad for name, grad in zip(self.weights, dense, strict=False) if grad is not None}
-        rest = iter(dense[len(self.weights) :])
+        tensors = [None if grad is None else dense(grad) for grad in found]
+        of_weights = {
+            name: grad for name, grad in zip(self.weights, tensors, strict=False) if grad is not None
+        }
+        rest = iter(tensors[len(self.weights) :])
         of_inputs = [None if x is None else next(rest) for x in self.inputs]
         return of_inputs, of_weights
 
 
-def _dense(grad: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
+def dense(grad: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
     if isinstance(grad, tf.IndexedSlices):  # convert_to_tensor does the same, but warns of large ones
         return tf.math.unsorted_segment_sum(grad.values, grad.indices, grad.dense_shape[0])
     return grad

@@ -227,6 +227,16 @@ def leaf_of(node: Any) -> Tensor | None:
     return leaf
 
 
+def raises_in_backward(tensor: Tensor) -> bool:
+    """Return whether `once_differentiable` has made a tensor. Only the name of its node tells."""
+    return tensor.grad_fn is not None and tensor.grad_fn.name() == "torch::autograd::Error"
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    """Return False if a tensor is known to have no hook from `register_hook`."""
+    return bool(getattr(tensor, "_backward_hooks", True))
+
+
 def is_reentrant_checkpoint(node: Any) -> bool:
     """Return whether a node hides a checkpointed block. Only the name of its class tells."""
     if not isinstance(node, FunctionCtx):  # The node is one of torch's built-in operations.

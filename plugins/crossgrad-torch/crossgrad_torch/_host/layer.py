@@ -16,9 +16,11 @@ from crossgrad.embedding import Guest
 
 from .. import _compat
 from .._arrays import borrowed_view
+from .._compat.transforms import are_transforms_active
 from .._handle import TorchHandle
 from .._sparse import to_sparse_rows
 from .call import HostCall
+from .pure_call import run_purely
 from .steps import AFTER_STEP, BEFORE_STEP
 from .store import Holder, Slot, SlotStore, Ties, gathering
 
@@ -229,14 +231,22 @@ class Embedded(Holder, _compat.StateDictAwareModule, _compat.ConversionAwareModu
             dtype=self._output_dtype(),
             sparse_names=functools.partial(_sparse_names, weakref.ref(self)),
         )
-        output = call.run(args, kwargs, weights)
-        self._watch_steps()
+        if are_transforms_active() or self._has_computed_weights(weights):
+            state = [slot.tensor for slot in self._slots[len(weights) :]]
+            output = run_purely(call, args, kwargs, weights, dict(zip(self._state_names, state, strict=True)))
+        else:
+            output = call.run(args, kwargs, weights)
+            self._watch_steps()
         if guest.add_losses:
             return output
         output, self._last_call.losses = output
         trains = self.training and any(weight.requires_grad for weight in weights)
         self._last_call.skipped_graph = trains and not torch.is_grad_enabled()
         return output
+
+    def _has_computed_weights(self, weights: list[torch.Tensor]) -> bool:
+        is_plain = set(map(type, weights)) <= {nn.Parameter}
+        return not is_plain and any(slot.is_computed for slot in self._weights)
 
     def _warn_of_other_modes(self) -> None:
         """The submodules have the names of the guest's, but only hold its weights."""

@@ -1,5 +1,6 @@
 """Hooks on all of torch's optimizers, each of which exists only while a living layer needs it."""
 
+import atexit
 import threading
 import weakref
 from collections.abc import Callable
@@ -21,6 +22,7 @@ class StepHook:
         self._layers: dict[int, weakref.ref[Any]] = {}
         self._handle: RemovableHandle | None = None
         self._lock = threading.RLock()  # The collector may drop a layer in a thread that holds it.
+        atexit.register(self._layers.clear)  # A layer may outlive the modules that `_drop` uses.
 
     def set(self, layer: object, *, is_needed: bool) -> None:
         """Say whether a layer needs the hook from now on."""

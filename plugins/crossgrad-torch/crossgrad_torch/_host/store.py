@@ -9,11 +9,16 @@ import torch
 from torch import nn
 
 from .. import _compat
+from .._compat.transforms import is_wrapped
 
 
 def _is_dtensor(tensor: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # It is slow to import.
     return isinstance(tensor, getattr(module, "DTensor", ()))
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 class Holder(nn.Module):
@@ -101,9 +106,21 @@ class Slot:
         """Count the present tensor as the module's own."""
         self.own[self.key] = self.tensor
 
+    @property
+    def is_computed(self) -> bool:
+        """Whether `functional_call` has put a transform's tensor here, or the result of a computation.
+
+        Such values belong to one call, and never reach the guest's own variables.
+        """
+        tensor = self.table[self.key]
+        if tensor is self.own[self.key]:
+            return False
+        # FSDP's gathered weights are results too, and they are the layer's own.
+        return is_wrapped(tensor) or (tensor.grad_fn is not None and not is_distributed())
+
     def read(self) -> torch.Tensor | None:
         tensor = self.table[self.key]
-        if tensor.is_meta:
+        if tensor.is_meta or (tensor is not self.own[self.key] and self.is_computed):
             return None
         if type(self.own[self.key]) is nn.Parameter or self.shard is None:
             return tensor

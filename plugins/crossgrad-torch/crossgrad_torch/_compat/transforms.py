@@ -1,0 +1,73 @@
+"""What the plugin needs to know about `torch.func`, and about the older `vmap` inside `torch.autograd`."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from crossgrad import NotSupportedError
+from crossgrad.plugin import private_api
+
+_OLD_VMAP_LEVEL = 1
+
+
+@functools.cache
+def _find(name: str) -> Any:
+    return private_api(torch, name, "run an embedded model under torch.func or vectorize=True")
+
+
+# Every call asks these three. Should one be missing, the answer is no, and torch refuses the call itself.
+_functorch = getattr(torch._C, "_functorch", None)
+are_transforms_active: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", bool)
+is_wrapped: Callable[[Tensor], bool] = getattr(_functorch, "is_functorch_wrapped_tensor", lambda _: False)
+_is_batched_the_old_way = getattr(_functorch, "is_legacy_batchedtensor", lambda _: False)
+
+
+def outside_transforms() -> contextlib.AbstractContextManager[Any]:
+    """Return a context for reading plain tensors. Under a transform, even a view of one has no memory."""
+    return _find("torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack")()
+
+
+def vmap_randomness() -> set[str]:
+    """Return the `randomness` argument of each `vmap` that is running."""
+    interpreters = _find("torch._functorch.pyfunctorch.retrieve_all_functorch_interpreters")()
+    return {each.randomness() for each in interpreters if hasattr(each, "randomness")}
+
+
+def is_followed(tensor: Tensor) -> bool:
+    """Return whether a transform or autograd may ask for a derivative with respect to a tensor."""
+    while is_wrapped(tensor):
+        if _find("torch._C._functorch.is_gradtrackingtensor")(tensor):
+            return True
+        tensor = _find("torch._C._functorch.get_unwrapped")(tensor)
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+def old_batch_positions(arrays: Sequence[Any]) -> list[int]:
+    """Return which arrays hide a batch, as those from `vectorize=True` and `is_grads_batched=True` do."""
+    return [i for i, x in enumerate(arrays) if isinstance(x, Tensor) and _is_batched_the_old_way(x)]
+
+
+def show_batch(tensor: Tensor) -> Tensor:
+    """Return such a tensor with its batch as the first axis."""
+    shown = _find("torch._remove_batch_dim")(tensor, _OLD_VMAP_LEVEL, 0, 0)
+    if _is_batched_the_old_way(shown):
+        raise NotSupportedError("an embedded model cannot run under vectorize=True twice. Use torch.func.")
+    return shown
+
+
+def hide_batch(tensor: Tensor) -> Tensor:
+    return _find("torch._add_batch_dim")(tensor, 0, _OLD_VMAP_LEVEL)
+
+
+@contextlib.contextmanager
+def outside_old_vmap() -> Iterator[None]:
+    """Allow random draws, which that `vmap` forbids and a replay needs."""
+    _find("torch._C._vmapmode_decrement_nesting")()
+    try:
+        yield
+    finally:
+        _find("torch._C._vmapmode_increment_nesting")()

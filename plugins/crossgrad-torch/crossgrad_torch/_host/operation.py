@@ -1,0 +1,156 @@
+"""Any `GuestFunction` as a node of torch's graph. Its derivatives and its `vmap` are such nodes too."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from crossgrad import NotSupportedError
+from crossgrad.embedding import Guest, GuestFunction
+
+from .._arrays import device_name, to_numpy_dtype
+from .._compat import transforms
+
+
+class Like(NamedTuple):
+    """What a derivative of a tensor must be like."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    def zeros(self) -> torch.Tensor:
+        return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+
+
+def likes_of(arrays: Sequence[Any]) -> list[Like | None]:
+    """Return None for an array that has no derivative."""
+    return [Like(x.shape, x.dtype, x.device) if is_inexact(x) else None for x in arrays]
+
+
+def is_inexact(x: object) -> bool:
+    return isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())
+
+
+def keep(ctx: Any, arrays: Sequence[Any]) -> list[torch.Tensor | None]:
+    """Save arrays for the backward pass. torch cannot save an inference tensor or another framework's."""
+    saved = [x if isinstance(x, torch.Tensor) and not x.is_inference() else None for x in arrays]
+    ctx.unsaved = [x if tensor is None else None for x, tensor in zip(arrays, saved, strict=True)]
+    ctx.save_for_backward(*saved)
+    return saved
+
+
+def kept(ctx: Any) -> list[Any]:
+    pairs = zip(ctx.saved_tensors, ctx.unsaved, strict=True)
+    return [unsaved if saved is None else saved for saved, unsaved in pairs]
+
+
+@dataclasses.dataclass
+class Operation:
+    """A function of the guest, and what makes tensors of its results.
+
+    Attributes:
+        guest: The guest.
+        function: The function.
+        constants: The names of the operands that the guest gives no derivative for, by position.
+        likes: The dtype and device of each result.
+    """
+
+    guest: Guest
+    function: GuestFunction
+    constants: Mapping[int, str]
+    likes: Sequence[Like | None] = ()
+
+    def apply(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        """Return the results, as part of whatever graph and transforms there are."""
+        batched = transforms.old_batch_positions(arrays)
+        if not batched:
+            return _Node.apply(self, *arrays)  # type: ignore[no-untyped-call]
+        shown = [transforms.show_batch(x) if i in batched else x for i, x in enumerate(arrays)]
+        with transforms.outside_old_vmap():
+            results = self.mapped(batched).apply(shown)
+        return [None if result is None else transforms.hide_batch(result) for result in results]
+
+    def evaluate(self, arrays: Sequence[Any]) -> list[torch.Tensor | None]:
+        tensors: list[torch.Tensor | None] = []
+        for result, like in zip(self.function(arrays), self.likes, strict=True):
+            if result is None or like is None:
+                tensors.append(None)
+            else:
+                tensors += self.guest.adopt([result], device_name(like.device), [to_numpy_dtype(like.dtype)])
+        return tensors
+
+    def mapped(self, sources: Sequence[int]) -> Self:
+        return dataclasses.replace(self, function=self.function.mapped(sources))
+
+    def to_differentiate(
+        self, arrays: Sequence[Any], results: Sequence[Any]
+    ) -> tuple["Operation", list[Any]]:
+        """Return the operation and the operands that derivatives of this one start from."""
+        return self, list(arrays)
+
+    def gradients(self, arrays: Sequence[Any], grads: Sequence[Any], needed: Sequence[bool]) -> list[Any]:
+        """Return a gradient or None for each of the `needed` flags."""
+        sources = [position for position in range(len(arrays))[: len(needed)] if needed[position]]
+        targets = [position for position, grad in enumerate(grads) if is_inexact(grad)]
+        found: dict[int, Any] = {}
+        if sources and targets:
+            self._refuse_frozen(sources)
+            likes = likes_of([arrays[source] for source in sources])
+            backward = Operation(self.guest, self.function.reverse(sources, targets), self.constants, likes)
+            found = dict(zip(sources, backward.apply([*arrays, *(grads[i] for i in targets)]), strict=True))
+        return [found.get(position) for position in range(len(needed))]
+
+    def tangents(
+        self, arrays: Sequence[Any], tangents: Sequence[Any], of_results: Sequence[Like | None]
+    ) -> tuple[Any, ...]:
+        """Return a tangent for each result that can have one. torch takes no None in place of zeros."""
+        sources = [position for position, tangent in enumerate(tangents) if is_inexact(tangent)]
+        targets = [position for position, like in enumerate(of_results) if like is not None]
+        found: dict[int, Any] = {}
+        if sources and targets:
+            self._refuse_frozen(sources)
+            likes = [of_results[target] for target in targets]
+            forward = Operation(self.guest, self.function.forward(sources, targets), self.constants, likes)
+            found = dict(zip(targets, forward.apply([*arrays, *(tangents[i] for i in sources)]), strict=True))
+        return tuple(
+            like.zeros() if like and found.get(position) is None else found.get(position)
+            for position, like in enumerate(of_results)
+        )
+
+    def _refuse_frozen(self, sources: Sequence[int]) -> None:
+        for source in sources:
+            if name := self.constants.get(source):
+                raise NotSupportedError(
+                    f"{name!r} is frozen in the embedded {self.guest.name!r}, or is state, so the guest "
+                    "gives no derivative for it. Unfreeze it there, or do not differentiate by it."
+                )
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(operation: Operation, *arrays: Any) -> tuple[torch.Tensor | None, ...]:
+        return tuple(operation.evaluate(arrays))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
+        ctx.operation, operands = inputs[0].to_differentiate(inputs[1:], output)
+        ctx.likes = likes_of(output)
+        ctx.save_for_forward(*keep(ctx, operands))
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        return None, *ctx.operation.gradients(kept(ctx), grads, ctx.needs_input_grad[1:])
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
+        return ctx.operation.tangents(kept(ctx), tangents, ctx.likes)
+
+    @staticmethod
+    def vmap(info: Any, axes: Sequence[int | None], operation: Operation, *arrays: Any) -> tuple[Any, Any]:
+        sources = [position for position, axis in enumerate(axes[1:]) if axis is not None]
+        moved = [x if axis is None else x.movedim(axis, 0) for x, axis in zip(arrays, axes[1:], strict=True)]
+        results = tuple(operation.mapped(sources).apply(moved))
+        return results, tuple(None if result is None else 0 for result in results)

@@ -1,5 +1,6 @@
 """Tracing never changes an answer: what the guard notices, and both tracing plugins against eager calls."""
 
+import array
 import collections
 import contextlib
 import dataclasses
@@ -8,6 +9,7 @@ import itertools
 import random
 import types
 import warnings
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -40,7 +42,13 @@ class Slotted:
     value: float = 0.0
 
 
+class Numbers(array.array):
+    """It has attributes, and its numbers are not among them."""
+
+
 def make_holder():
+    hidden = {}
+
     class Holder:
         shared = 1
 
@@ -50,6 +58,7 @@ def make_holder():
             self.lists, self.names, self.queue = ([1], [1]), {"a"}, collections.deque([1])
             self.slotted, self.nested = Slotted(), types.SimpleNamespace(inner=types.SimpleNamespace(on=True))
             self.partial, self.lookup = functools.partial(max, key=abs), {"a": 1}.get
+            self.numbers, self.view = Numbers("i", [1]), types.MappingProxyType(hidden)
             self.itself, captured = self, 1
 
             def read(extra=[]):  # noqa: B006
@@ -61,7 +70,9 @@ def make_holder():
 
             self.read, self.write = read, write
 
-    return Holder()
+    holder = Holder()
+    holder.hide = Mock(side_effect=hidden.update)
+    return holder
 
 
 CHANGES = {
@@ -76,6 +87,8 @@ CHANGES = {
     "renamed key": lambda h: h.table.update(c=h.table.pop("b")),
     "order of keys": lambda h: h.ordered.move_to_end("a"),
     "item that moves between lists": lambda h: h.lists[1].append(h.lists[0].pop()),
+    "extension type": lambda h: setattr(h, "numbers", Numbers("i", [2])),
+    "behind a view": lambda h: h.hide(a=1),
     "set": lambda h: h.names.add("b"),
     "deque": lambda h: h.queue.appendleft(0),
     "slot": lambda h: setattr(h.slotted, "value", 1.0),
@@ -139,6 +152,15 @@ def test_a_generator_counts_only_if_a_trace_uses_it(source, use):
     with watched.guard.tracing(CALL) as drawing:
         use(source)
     assert (idle.is_reusable, drawing.is_reusable) == (True, False)
+
+
+def test_an_object_that_cannot_be_looked_at_means_eager_calls():
+    class Proxy:
+        def __getattribute__(self, name):
+            raise RuntimeError("not connected")
+
+    with pytest.raises(Untraceable, match=r"self\[0\].*not connected"):
+        Watched([Proxy()]).key()
 
 
 def test_too_much_to_check_means_eager_calls():

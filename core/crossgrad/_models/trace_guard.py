@@ -12,8 +12,9 @@ import numpy as np
 from .._kernel.cache import BoundedCache
 from .._kernel.ops_scope import current_scope
 from .._kernel.tree import ONE_ARGUMENT, Structure, constants_of, show_path
+from .descriptions import Description, plain_summary
 from .python_state import position_of
-from .watched_values import Description, Reach, Untraceable, WatchedValues, plain_summary
+from .watched_values import Reach, Untraceable, WatchedValues
 
 # A new trace adds 1 to the debt, and reusing one pays a little off. A debt that reaches the limit means that
 # something changes in nearly every call, so that tracing costs more than it saves.

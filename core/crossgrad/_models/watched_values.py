@@ -5,12 +5,11 @@ from __future__ import annotations
 import collections
 import dis
 import functools
-import io
+import gc
 import operator
 import random
 import sys
 import types
-import zlib
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from itertools import chain, compress
 from typing import Any, NamedTuple
@@ -18,15 +17,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._kernel.errors import NotSupportedError
+from .descriptions import Description, checksum, is_read_only, plain_summary
+from .python_places import (
+    MISSING,
+    Place,
+    read_cell,
+    read_slot,
+    refill,
+    refill_dict,
+    write_attribute,
+    write_cell,
+    write_item,
+    write_slot,
+)
 from .python_state import GENERATORS, NAMESPACES, codes_in, shown_key, slots_of
 
 MAX_VALUES = 200_000
 MAX_DEPTH = 200
 
-_MISSING: Any = object()
-_EXACT = frozenset({type(None), bool, int, str, bytes})
-# The standard library's modules whose objects cannot change, and compare by value.
-_VALUE_MODULES = ("datetime", "decimal", "fractions", "pathlib")
 _LOADS_OF_GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME")
 
 
@@ -48,38 +56,6 @@ class Reach(NamedTuple):
     entered: Collection[str] = ()
     is_bookkeeping: Callable[[Any, str], bool] = lambda owner, name: False
     unwrap: Callable[[Any], Any] = lambda value: value
-
-
-class Description:
-    """Equal for two readings that found the same values. It is quick to hash.
-
-    Attributes:
-        summaries: What stands for each value, by its path.
-        opaque: The objects that count by identity. Holding them keeps their ids from being used again.
-    """
-
-    def __init__(self, summaries: dict[str, Hashable], opaque: dict[int, Any]) -> None:
-        self.summaries, self.opaque = summaries, opaque
-        self._hash = hash(frozenset(summaries.items()))
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Description) and self.summaries == other.summaries
-
-    def differences(self, other: Description) -> list[str]:
-        """Return the paths at which the two differ."""
-        paths = self.summaries | other.summaries
-        return [path for path in paths if self.summaries.get(path) != other.summaries.get(path)]
-
-
-class _Place(NamedTuple):
-    """Where a value is kept outside any container that is watched as a whole, and the value."""
-
-    read: Callable[[], Any]
-    write: Callable[[Any], object]
-    value: Any
 
 
 class WatchedValues:
@@ -106,7 +82,7 @@ class WatchedValues:
         self.arrays: list[np.ndarray[Any, Any]] = []
         self._views: list[Collection[Any]] = []  # live views of containers
         self._counts: list[bool] = []  # for each of their items, whether it matters
-        self._places: list[_Place] = []
+        self._places: list[Place] = []
         self._restorers: list[Callable[[], object]] = []
         self._opaque: dict[int, Any] = {}
         self._waiting = collections.deque((path, value, 0) for path, value in roots.items())
@@ -115,7 +91,7 @@ class WatchedValues:
 
         self._lengths = list(map(len, self._views))
         self._contents = list(compress(chain.from_iterable(self._views), self._counts))
-        self._checksums = list(map(_checksum, self.arrays))
+        self._checksums = list(map(checksum, self.arrays))
 
     def is_current(self) -> bool:
         """Return whether every place holds the same object, and every array the same bytes."""
@@ -124,7 +100,7 @@ class WatchedValues:
             list(map(len, self._views)) == self._lengths
             and all(map(operator.is_, contents, self._contents))
             and all(read() is value for read, _, value in self._places)
-            and list(map(_checksum, self.arrays)) == self._checksums
+            and list(map(checksum, self.arrays)) == self._checksums
         )
 
     def restore(self) -> None:
@@ -148,9 +124,10 @@ class WatchedValues:
             summary: Hashable = plain_summary(value)
             if summary is None:
                 first, _ = first_paths.setdefault(id(value), (path, value))
-                # Python shares equal tuples as it likes.
-                is_repeat = first != path and value != () if type(value) is tuple else first != path
-                summary = ("the same as", first) if is_repeat else self._enter(path, value)
+                try:
+                    summary = self._enter(path, value) if first == path else ("the same as", first)
+                except Exception as error:  # a proxy may run any code when it is looked at
+                    raise Untraceable(f"{path} cannot be watched for changes ({error!r})") from error
             summaries[path] = summary
         return summaries
 
@@ -179,10 +156,14 @@ class WatchedValues:
         if issubclass(kind, GENERATORS) or _is_iterator(value):
             self.sources[path] = value
             return self._identity(value)
+        if issubclass(kind, types.ModuleType):
+            return self._identity(value)
         plain = self._reach.unwrap(value)
         contents = self._enter_container(path, plain, wrapper=value)
         if plain is value and self._is_open(kind):
             self._enter_instance(path, value)
+            if contents is None and _hides_state(kind):
+                return self._identity(value)
         elif contents is None:
             # A library's decorator may run the function inside anew in each eager call.
             if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
@@ -193,6 +174,10 @@ class WatchedValues:
     def _enter_container(self, path: str, value: Any, wrapper: Any) -> Hashable:
         """Return None if it is none of Python's containers. It is read directly, and written by `wrapper`."""
         kind = type(value)
+        if kind is types.MappingProxyType:
+            (shown,) = gc.get_referents(value)  # nothing else leads to the mapping behind it
+            self._follow(f"{path}.mapping", shown)
+            return 0
         if issubclass(kind, dict):
             # A subclass's own methods may load what they list, as the tables of transformers do.
             base: Any = collections.OrderedDict if issubclass(kind, collections.OrderedDict) else dict
@@ -204,7 +189,7 @@ class WatchedValues:
                     self._follow(f"the key {label} of {path}", key)
             paths = [f"{path}[{label}]" for label in labels]
             self._watch(base.values(value), map(self._follow, paths, [item for _, item in items]))
-            self._restorers.append(functools.partial(_refill_dict, wrapper, base.items(value), items))
+            self._restorers.append(functools.partial(refill_dict, wrapper, base.items(value), items))
             return labels
         for base in (tuple, frozenset, list, collections.deque, set):
             if issubclass(kind, base):
@@ -212,7 +197,7 @@ class WatchedValues:
                 counts = [self._follow(f"{path}[{index}]", item) for index, item in enumerate(held)]
                 if base not in (tuple, frozenset):
                     self._watch(value, counts)
-                    self._restorers.append(functools.partial(_refill, wrapper, value, held))
+                    self._restorers.append(functools.partial(refill, wrapper, value, held))
                 return len(held)
         parts = _fixed_parts(value)
         for name, part in parts.items():
@@ -226,15 +211,15 @@ class WatchedValues:
     def _watch_place(self, path: str, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
         value = read()
         if self._follow(path, value):
-            self._places.append(_Place(read, write, value))
+            self._places.append(Place(read, write, value))
 
     def _enter_array(self, path: str, array: np.ndarray[Any, Any]) -> Hashable:
-        if _is_read_only(array):
+        if is_read_only(array):
             return self._identity(array)
         self.arrays.append(array)
         if array.dtype == object:
             self._follow(f"{path}.flat", tuple(array.flat))
-        return _checksum(array)
+        return checksum(array)
 
     def _is_library(self, module: Any) -> bool:
         package = str(module).partition(".")[0]
@@ -259,12 +244,12 @@ class WatchedValues:
         is_skipped = functools.partial(self._reach.is_bookkeeping, owner)
         if kind.__dictoffset__:
             attributes = vars(owner)
-            write = functools.partial(_write_item, attributes)
+            write = functools.partial(write_item, attributes)
             self._enter_namespace(path, attributes, write, is_skipped)
         for name, slot in slots_of(kind).items():
             if not is_skipped(name):
-                read = functools.partial(_read_slot, slot, owner)
-                self._watch_place(f"{path}.{name}", read, functools.partial(_write_slot, slot, owner))
+                read = functools.partial(read_slot, slot, owner)
+                self._watch_place(f"{path}.{name}", read, functools.partial(write_slot, slot, owner))
         self._follow(f"{path}.__class__", kind)
 
     def _enter_namespace(
@@ -281,8 +266,8 @@ class WatchedValues:
 
         def restore() -> None:
             for name in {*held, *namespace} - left_out:
-                before = held.get(name, _MISSING)
-                if not is_skipped(name) and namespace.get(name, _MISSING) is not before:
+                before = held.get(name, MISSING)
+                if not is_skipped(name) and namespace.get(name, MISSING) is not before:
                     write(name, before)
 
         self._restorers.append(restore)
@@ -295,21 +280,21 @@ class WatchedValues:
         def is_pythons_own(name: str) -> bool:
             return name.startswith("__") and name.endswith("__") and not callable(attributes.get(name))
 
-        self._enter_namespace(path, attributes, functools.partial(_write_attribute, kind), is_pythons_own)
+        self._enter_namespace(path, attributes, functools.partial(write_attribute, kind), is_pythons_own)
         self._follow(f"{path}.__bases__", kind.__bases__)
 
     def _enter_function(self, path: str, function: types.FunctionType) -> None:
         code, namespace = function.__code__, function.__globals__
         outside = {}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            read, write = functools.partial(_read_cell, cell), functools.partial(_write_cell, cell)
+            read, write = functools.partial(read_cell, cell), functools.partial(write_cell, cell)
             self._watch_place(f"{path}.<{name}>", read, write)
             outside[f"{path}.<{name}>"] = read()
         if self._is_library(namespace.get("__name__", "__main__")):
             self._follow(f"{path}.__wrapped__", vars(function).get("__wrapped__"))
             return
         attributes = vars(function)
-        self._enter_namespace(path, attributes, functools.partial(_write_item, attributes), lambda _: False)
+        self._enter_namespace(path, attributes, functools.partial(write_item, attributes), lambda _: False)
         self._follow(f"{path}.__defaults__", function.__defaults__)
         self._follow(f"{path}.__kwdefaults__", function.__kwdefaults__)
         # The globals of an installed package lead to all of its code, and to the state of its loggers.
@@ -324,8 +309,8 @@ class WatchedValues:
                 self._enter_module(module_path, module, all_names)
 
     def _watch_name(self, path: str, namespace: dict[str, Any], name: str) -> None:
-        read = functools.partial(namespace.get, name, _MISSING)
-        self._watch_place(path, read, functools.partial(_write_item, namespace, name))
+        read = functools.partial(namespace.get, name, MISSING)
+        self._watch_place(path, read, functools.partial(write_item, namespace, name))
 
     def _enter_module(self, path: str, module: types.ModuleType, names: Collection[str]) -> None:
         """Watch those of a module's globals that a function may name."""
@@ -341,23 +326,6 @@ class WatchedValues:
                     if issubclass(type(namespace[name]), types.ModuleType):  # as in `project.config.SCALE`
                         others = [other for other in names if other != name]
                         self._enter_module(f"{path}.{name}", namespace[name], others)
-
-
-def plain_summary(value: Any) -> tuple[Any, Any] | None:
-    """Return what stands for a value that has no parts and cannot change, or None for any other."""
-    kind = type(value)
-    if kind in _EXACT:
-        return kind, value
-    if issubclass(kind, np.generic):
-        return kind, value.tobytes()
-    if kind in (float, complex, range) or issubclass(kind, np.dtype):
-        return kind, repr(value)  # which tells 0.0 from -0.0, and makes NaN equal to itself
-    if str(kind.__module__).partition(".")[0] in _VALUE_MODULES:
-        return kind, repr(value)
-    for base in (int, float, str):
-        if issubclass(kind, base):
-            return kind, base.__repr__(value)
-    return None
 
 
 def _fixed_parts(value: Any) -> dict[str, Any]:
@@ -381,10 +349,15 @@ def _fixed_parts(value: Any) -> dict[str, Any]:
     return {name: getattr(value, name) for name in names}
 
 
+def _hides_state(kind: type) -> bool:
+    """Return whether it extends a type that is not written in Python, so that its attributes are not all."""
+    bases = [base for base in kind.__mro__ if base not in (object, types.SimpleNamespace)]
+    return any(isinstance(vars(base).get("__new__"), types.BuiltinFunctionType) for base in bases)
+
+
 def _is_iterator(value: Any) -> bool:
     kind = type(value)
-    is_pythons = kind.__module__ in ("builtins", "itertools")
-    return is_pythons and issubclass(kind, Iterator) and not issubclass(kind, io.IOBase)
+    return kind.__module__ in ("builtins", "itertools") and issubclass(kind, Iterator)
 
 
 def _is_installed(filename: str) -> bool:
@@ -399,77 +372,3 @@ def _names_in(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(global_names), tuple(
         dict.fromkeys(name for each in codes_in(code) for name in each.co_names)
     )
-
-
-def _is_read_only(array: Any) -> bool:
-    if not isinstance(array, np.ndarray):
-        return True
-    return not array.flags.writeable and _is_read_only(array.base)
-
-
-def _checksum(array: np.ndarray[Any, Any]) -> Hashable:
-    is_buffer = array.flags.c_contiguous and array.dtype.kind in "biufc"
-    return array.shape, array.dtype, zlib.crc32(array.data if is_buffer else array.tobytes())
-
-
-def _is_same(now: Collection[Any], before: Collection[Any]) -> bool:
-    return len(now) == len(before) and all(map(operator.is_, now, before))
-
-
-def _refill(container: Any, now: Any, before: list[Any]) -> None:
-    if _is_same(now, before):
-        return
-    while len(now):
-        container.pop()
-    (container.update if isinstance(now, set) else container.extend)(before)
-
-
-def _refill_dict(container: Any, now: Iterable[tuple[Any, Any]], before: list[tuple[Any, Any]]) -> None:
-    if _is_same(list(chain.from_iterable(now)), list(chain.from_iterable(before))):
-        return
-    for key, _ in list(now):
-        del container[key]
-    for key, item in before:
-        container[key] = item
-
-
-def _write_item(namespace: dict[str, Any], name: str, value: Any) -> None:
-    if value is _MISSING:
-        namespace.pop(name, None)
-    else:
-        namespace[name] = value
-
-
-def _write_attribute(kind: type, name: str, value: Any) -> None:
-    if value is _MISSING:
-        delattr(kind, name)
-    else:
-        setattr(kind, name, value)
-
-
-def _read_cell(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _MISSING
-
-
-def _write_cell(cell: types.CellType, value: Any) -> None:
-    if value is _MISSING:
-        del cell.cell_contents
-    else:
-        cell.cell_contents = value
-
-
-def _read_slot(slot: Any, owner: Any) -> Any:
-    try:
-        return slot.__get__(owner)
-    except AttributeError:
-        return _MISSING
-
-
-def _write_slot(slot: Any, owner: Any, value: Any) -> None:
-    if value is _MISSING:
-        slot.__delete__(owner)
-    else:
-        slot.__set__(owner, value)

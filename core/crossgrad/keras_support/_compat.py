@@ -22,7 +22,8 @@ BOOKKEEPING = {
     *_STORES, "_called", "_compiled_trainable_state", "_functional", "_inbound_nodes", "_losses",
     "_losses_override", "_metrics", "_nodes_by_depth", "_operations", "_operations_by_depth",
     "_outbound_nodes", "_parent_path", "_path", "_tracked", "built", "predict_function", "stop_training",
-    "test_function", "train_function", "_dropout_mask", "_recurrent_dropout_mask",
+    "test_function", "train_function", "_dropout_mask", "_recurrent_dropout_mask", "_build_shapes_dict",
+    "_call_has_context_arg", "_loss_ids", "call_signature_parameters",
 }  # fmt: skip
 
 # Those of them without which some sublayers and regularizers could not be found.

@@ -64,6 +64,23 @@ def test_a_flax_module_s_settings_and_a_module_in_a_closure_are_watched():
             assert_array_equal(model.predict(X), X * scale * weight)
 
 
+@pytest.mark.needs("flax")
+def test_a_flax_variable_that_holds_no_array_is_a_setting():
+    from flax import nnx
+
+    class Switched(nnx.Module):
+        def __init__(self):
+            self.sign = nnx.Variable("plus")
+
+        def __call__(self, x):
+            return x if self.sign.get_value() == "plus" else -x
+
+    model = cg.wrap(Switched())
+    assert_array_equal(model.predict(X), X)
+    model.native.sign.set_value("minus")
+    assert_array_equal(model.predict(X), -X)
+
+
 @pytest.mark.needs("equinox")
 def test_an_equinox_module_s_settings_are_watched_and_its_old_weights_are_freed():
     import equinox as eqx

@@ -186,7 +186,7 @@ class FlaxHandle(JaxHandle):
 
     def python_parts(self) -> PythonParts:
         nodes = dict(_walk(self.native))
-        passed = [*self._variables.values(), *(nodes[name] for name in self._bare)]
+        passed = [nodes[name] for name in (*self.weights, *self.state, *self.streams)]
         return PythonParts({"self": self.native}, passed)
 
     def _assign(self, module: Any, variables: Mapping[str, Any], values: Mapping[str, Any]) -> None:

@@ -18,7 +18,7 @@ def _is_bookkeeping(owner: object, name: str) -> bool:
     if keras2.is_layer(owner):
         is_own = name in keras2.BOOKKEEPING or is_tracking_attribute(name)
         return is_own and name not in keras2.MAY_HOLD_SETTINGS
-    return isinstance(owner, tf.Module) and is_tracking_attribute(name)
+    return isinstance(owner, tf.Module | keras.Variable) and is_tracking_attribute(name)
 
 
 REACH = Reach(

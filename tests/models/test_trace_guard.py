@@ -154,6 +154,17 @@ def test_a_generator_counts_only_if_a_trace_uses_it(source, use):
     assert (idle.is_reusable, drawing.is_reusable) == (True, False)
 
 
+@pytest.mark.parametrize("source", [np.random.default_rng(0), np.random.RandomState(0), random.Random(0)])
+def test_a_failed_trace_gives_its_draws_back(source, monkeypatch):
+    monkeypatch.setattr("threading.active_count", lambda: 1)  # earlier tests may have left threads behind
+    watched = Watched(source)
+    watched.key()
+    with contextlib.suppress(ZeroDivisionError), watched.guard.tracing(CALL):
+        drawn = source.random()
+        raise ZeroDivisionError
+    assert source.random() == drawn
+
+
 def test_an_object_that_cannot_be_looked_at_means_eager_calls():
     class Proxy:
         def __getattribute__(self, name):

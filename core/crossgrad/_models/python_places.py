@@ -1,10 +1,14 @@
 """Reading and writing the places where Python keeps a value, so that changes to them can be undone."""
 
+import functools
 import operator
+import random
 import types
 from collections.abc import Callable, Collection, Iterable
 from itertools import chain
 from typing import Any, NamedTuple
+
+import numpy as np
 
 # The value of a place that is empty.
 MISSING: Any = object()
@@ -16,6 +20,18 @@ class Place(NamedTuple):
     read: Callable[[], Any]
     write: Callable[[Any], object]
     value: Any
+
+
+def rewinder(source: Any) -> Callable[[], object] | None:
+    """Return what puts a random generator, or its module, back where it is now. An iterator has none."""
+    if isinstance(source, np.random.Generator | np.random.BitGenerator):
+        bits: Any = getattr(source, "bit_generator", source)
+        return functools.partial(setattr, bits, "state", bits.state)
+    if source is np.random or isinstance(source, np.random.RandomState):
+        return functools.partial(source.set_state, source.get_state(legacy=False))
+    if source is random or type(source) is random.Random:
+        return functools.partial(source.setstate, source.getstate())
+    return None
 
 
 def _is_same(now: Collection[Any], before: Collection[Any]) -> bool:

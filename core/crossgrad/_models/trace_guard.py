@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from .._kernel.cache import BoundedCache
 from .._kernel.ops_scope import current_scope
 from .._kernel.tree import ONE_ARGUMENT, Structure, constants_of, show_path
 from .descriptions import Description, plain_summary
+from .python_places import rewinder
 from .python_state import position_of
 from .watched_values import Reach, Untraceable, WatchedValues
 
@@ -135,6 +137,8 @@ class TraceGuard:
         arrays = [(array, array.copy()) for each in before for array in each.arrays if array.flags.writeable]
         sources = {path: source for each in before for path, source in each.sources.items()}
         positions = list(map(position_of, sources.values()))
+        # Another thread may draw meanwhile, and would get the same numbers again after a rewind.
+        rewinders = list(map(rewinder, sources.values())) if threading.active_count() == 1 else []
         attempt = Attempt()
         try:
             yield attempt
@@ -153,6 +157,8 @@ class TraceGuard:
         except BaseException:
             if attempt.may_undo:
                 _undo(before, arrays)
+                for rewind in filter(None, rewinders):
+                    rewind()
             raise
 
     def _note_writes(self, written: list[str], attempt: Attempt) -> None:

@@ -49,11 +49,11 @@ def step(model, X, optimizer=None):
     return Y, dX
 
 
-def test_later_batch_sizes_share_one_trace_and_each_step_runs_once():
+def test_batch_sizes_share_one_trace_and_each_step_runs_once():
     model, optimizer = cg.wrap(Counted()), cg.Adam()
     for size in range(1, 9):
         step(model, sample(size, 3), optimizer)
-    assert (model.native.called.call_count, model.get_state()["runs"]) == (2, 8)
+    assert (model.native.called.call_count, model.get_state()["runs"]) == (1, 8)
 
 
 def test_sequence_lengths_stop_retracing():
@@ -137,12 +137,11 @@ def test_an_unhashable_argument_runs_eagerly():
 def test_a_wrong_shape_is_an_error_and_tracing_goes_on():
     model = cg.wrap(Counted())
     step(model, sample(2, 3))
-    step(model, sample(3, 3))
     with pytest.raises(cg.CrossgradError, match=r"\(2, 5\)"):
         step(model, sample(2, 5))
     calls = model.native.called.call_count
     step(model, sample(4, 3))
-    assert (model.native.called.call_count, model.get_state()["runs"]) == (calls, 3)
+    assert (model.native.called.call_count, model.get_state()["runs"]) == (calls, 2)
 
 
 def test_a_width_that_would_broadcast_is_still_checked():
@@ -214,7 +213,7 @@ def test_known_lengths_and_tf_shape_leave_the_batch_open():
     )
     for size in range(2, 6):
         np.testing.assert_allclose(model.predict(sample(size, 3)).sum(), 2, rtol=1e-6)
-    assert model.native.called.call_count == 2
+    assert model.native.called.call_count == 1
 
 
 def test_a_length_that_depends_on_values_is_read_eagerly():
@@ -291,6 +290,17 @@ def test_a_setting_deep_in_a_keras_2_model_is_noticed_and_its_own_attributes_are
         np.testing.assert_array_equal(model.predict(X), X * table["scale"])
 
 
+@pytest.mark.needs("tf_keras")
+def test_a_keras_2_model_may_build_its_graph_again_in_a_trace():
+    import tf_keras
+
+    native = tf_keras.Sequential([tf_keras.layers.Dense(2)])
+    model = cg.wrap(native)
+    for shape in ((2, 2, 3), (2, 2, 3), (3, 2, 3), (3, 4, 3), (5, 5, 3), (2, 2, 3)):
+        X = sample(*shape)
+        np.testing.assert_allclose(step(model, X)[0], native(X), atol=1e-5)
+
+
 def test_keras_s_own_layers_are_not_taken_to_keep_python_state():
     ids = keras.Input((None,), dtype="int32")
     x = layers.Embedding(5, 4, activity_regularizer="l2")(ids)
@@ -300,4 +310,4 @@ def test_keras_s_own_layers_are_not_taken_to_keep_python_state():
     for size in (2, 3, 4, 5):
         step(model, np.ones((size, 3), "int32"))
     (family,) = model._layer.handle.traces.values()
-    assert list(family.traces) == [((2, 3),), ((None, 3),)]
+    assert list(family.traces) == [((None, 3),)]

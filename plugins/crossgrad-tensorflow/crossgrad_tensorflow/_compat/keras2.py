@@ -94,6 +94,11 @@ def graph_layers(layer: Any) -> list[Any]:
     return layer.layers if is_sequential(layer) or getattr(layer, "_is_graph_network", False) else []
 
 
+def shape_built_for(layer: Any) -> Any:
+    """A Sequential without an `Input` builds its graph again whenever a call does not fit this shape."""
+    return vars(layer).get("_inferred_input_shape")
+
+
 # Weights
 
 

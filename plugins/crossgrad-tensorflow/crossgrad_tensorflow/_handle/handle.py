@@ -77,7 +77,7 @@ class TensorFlowHandle(Handle):
         derivatives: The same for higher derivatives, with a flag for those that have no trace.
         guard: Watches the Python values that those traces take as constants.
         eager_modes: The values of `train` with which an eager pass has built the layers that it uses.
-        fingerprint: The model's part of that key: its settings, its variables and which are trained.
+        fingerprint: What that key has besides Python values: the variables, and which are trained.
         generator: Stands in for Keras's global seed generator while the model runs.
         awaits_seed: Whether `cg.seed` has been called since the model's generators were last set.
         hides_draws: Whether a trace has random operations with a state that cannot be read.
@@ -119,8 +119,6 @@ class TensorFlowHandle(Handle):
         self.swapped_in: dict[str, weakref.ref[tf.Tensor]] = {}
         self.has_warned_of_strays = self.has_warned_of_masks = False
         self.device_without_variables = "cpu"
-        # Attributes that the model changes as it runs, such as a counter. They must not cause new traces.
-        self._self_written: set[tuple[int, str]] = set()
         self.refresh()
 
     def copy(self, memo: dict[int, Any], *, shares_saved_models: bool = False) -> "TensorFlowHandle":
@@ -140,23 +138,15 @@ class TensorFlowHandle(Handle):
         copied.refresh()
         return copied
 
-    def refresh(self, *, after_running: bool = False) -> None:
-        """Read the model again. With `after_running`, what has changed was changed by the model itself."""
+    def refresh(self) -> None:
+        """Read the model again."""
         weights = self.function_params.arrays if self.function_params else {}
         parts = Parts(self.native, weights, self.stateful.state.arrays if self.stateful else {})
-        # A call that builds the model sets attributes only that once, so they remain settings.
-        if after_running and (self.has_run or self._parts.variables.built):
-            before = self._parts.settings
-            changed = {
-                key for key, value in parts.settings.items() if key not in before or before[key] != value
-            }
-            self._self_written |= changed
         self._parts: Parts = parts
         self.why_no_mixed_precision = parts.why_no_mixed_precision()
-        settings = [(key, value) for key, value in parts.settings.items() if key not in self._self_written]
         # Traces keep their variables alive, so these ids are not reused while they are in a key.
         resources = tuple(id(storage.handle) for storage in parts.storages())
-        self.fingerprint = frozenset([*settings, tuple(parts.trained), resources])
+        self.fingerprint = frozenset([*parts.settings.items(), tuple(parts.trained), resources])
         self._placement = self._find_placement(parts.variables)
 
     def _python_parts(self) -> PythonParts:
@@ -186,9 +176,9 @@ class TensorFlowHandle(Handle):
     def storages(self) -> list[tf.Variable]:
         return [*self.parts().storages(), state_of(self.generator)]
 
-    def parts(self, *, after_running: bool = False) -> Parts:
+    def parts(self) -> Parts:
         if not self._parts.is_current():
-            self.refresh(after_running=after_running)
+            self.refresh()
         return self._parts
 
     def variables(self) -> Variables:

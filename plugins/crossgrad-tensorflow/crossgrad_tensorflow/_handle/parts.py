@@ -50,8 +50,7 @@ class Parts(ModelParts):
         drawers: The objects through which those draw random numbers from a generator.
         modules: Every other `tf.Module`.
         saved_models: What each loaded SavedModel holds.
-        settings: The other attributes, such as a dropout rate, which a trace takes as constants. Plain
-            ones are kept by value and the rest by id.
+        settings: The ids of the functions that give a Keras 2 layer's or a loaded model's penalties.
         assigners: The sets of variables that have been written together, with what does that quickly.
     """
 
@@ -193,8 +192,6 @@ class Parts(ModelParts):
 
     def visit_attribute(self, owner: Any, key: str, value: Any, name: str) -> bool:
         holds = not isinstance(value, _PLAIN) and self.visit(value, name)
-        if not holds:
-            self.settings[id(owner), key] = value if isinstance(value, _PLAIN) else id(value)
         # Freezing a layer marks its Keras variables, but not its plain tf.Variables.
         if isinstance(owner, keras.Layer) and not owner.trainable and isinstance(value, tf.Variable):
             self._in_frozen_layer.add(id(value))

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from crossgrad.plugin import BoundedCache, Structure, Untraceable
 
+from .._compat import keras2
 from .._compat.devices import tf_device
 from .._compat.storage import assign_all, read_all
 from .._compat.tensors import StaticShape, dtype_key, static_shape
@@ -45,7 +46,7 @@ def _with_open_batch(shapes: Shapes) -> Shapes:
 class _TraceFamily:
     """The traces that differ only in the shapes that they take.
 
-    The first has real sizes. A later one leaves axes open if the model's code reads none of their lengths.
+    An axis is left open only if the model's code does not read its length.
     Keras cannot check an axis that is open, and a wrong width might then broadcast. So apart from the
     batch axis, one is opened only after the model has accepted two sizes for it.
 
@@ -68,10 +69,8 @@ class _TraceFamily:
 
     def candidates(self, shapes: Shapes) -> list[Shapes]:
         """Return the patterns worth tracing for these shapes, the most general first."""
-        if self.accepted is None:
-            return [shapes]
         general = [_with_open_batch(shapes)]
-        if _covers(self.accepted, shapes):
+        if self.accepted is not None and _covers(self.accepted, shapes):
             general.insert(0, self.accepted)
         patterns = [pattern for pattern in general if pattern not in self.untraceable]
         return list(dict.fromkeys([*patterns, shapes]))
@@ -89,10 +88,11 @@ def _eagerly(handle: TensorFlowHandle, inputs: list[tf.Tensor], request: Request
 
 
 def _has_layers_to_build(handle: TensorFlowHandle, request: Request) -> bool:
-    """A layer's `build` runs once, so it must see real sizes and may keep no tensor of a trace."""
+    """The user's `build` runs once, so it must see real sizes and may keep no tensor of a trace."""
     if request.train in handle.eager_modes or handle.compile is True:
         return False
-    return not all(layer.built for layer in handle.parts().layers.values())
+    unbuilt = [layer for layer in handle.parts().layers.values() if not layer.built]
+    return any(not type(layer).__module__.startswith("keras.") for layer in unbuilt)
 
 
 def run(handle: TensorFlowHandle, inputs: list[tf.Tensor], request: Request) -> Result:
@@ -122,8 +122,11 @@ def run(handle: TensorFlowHandle, inputs: list[tf.Tensor], request: Request) -> 
     return _trace_and_run(handle, inputs, request, call, family or _TraceFamily())
 
 
-def _count_built(handle: TensorFlowHandle) -> int:
-    return len(handle.storages()) + sum(layer.built for layer in handle.parts().layers.values())
+def _what_is_built(handle: TensorFlowHandle) -> object:
+    """Return a value that changes when Keras builds something, which cannot be undone."""
+    parts = handle.parts()
+    flags = [layer.built for layer in (*parts.layers.values(), *parts.keras2_layers)]
+    return len(handle.storages()), flags, list(map(keras2.shape_built_for, parts.keras2_layers))
 
 
 def _new_trace(
@@ -135,12 +138,12 @@ def _new_trace(
     # If the user insists, a length that depends on values is None, as in any `tf.function`.
     is_guarded = not insists or any(None in shape for shape in pattern)
     lengths = refusing_unknown_lengths(allow_tensors=insists) if is_guarded else contextlib.nullcontext()
-    built = _count_built(handle)
+    built = _what_is_built(handle)
     with handle.guard.tracing(request.structure) as attempt, lengths:
         try:
             trace = Trace(handle, specs, request)
         finally:
-            attempt.may_undo = not insists and _count_built(handle) == built
+            attempt.may_undo = not insists and _what_is_built(handle) == built
     return trace, attempt.is_reusable
 
 

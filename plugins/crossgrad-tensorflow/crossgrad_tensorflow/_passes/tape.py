@@ -103,7 +103,7 @@ class Recording:
                 with casting:
                     arrays, self.structure = flatten(_call(handle, inputs, request))
             finally:
-                parts = handle.parts(after_running=True)
+                parts = handle.parts()
             _warn_of_masks(handle, arrays)
             self.outputs = [_as_output(array, request) for array in arrays]
             if wanted is not None:

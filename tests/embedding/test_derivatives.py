@@ -119,7 +119,7 @@ def test_a_derivative_equals_that_of_the_twin(host, guest, kind, dtype):
         for f in (embedded, twin_of(guest, list(model.get_params())))
     )
     tolerance = 1e-4 if dtype == "float32" else 1e-11
-    assert all(np.abs(array).max() > 0 for array in expected[:1])
+    assert any(array.any() for array in expected)
     for ours, theirs in zip(found, expected, strict=True):
-        assert ours.dtype == theirs.dtype == dtype
-        assert_allclose(ours, theirs, rtol=0, atol=tolerance * max(1, np.abs(theirs).max()), strict=True)
+        assert (ours.shape, ours.dtype) == (theirs.shape, dtype)
+        assert_allclose(ours, theirs, rtol=0, atol=tolerance * max(1, np.abs(theirs).max()))

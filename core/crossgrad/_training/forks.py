@@ -9,7 +9,7 @@ from .._kernel.errors import NotSupportedError
 from .._kernel.loading import loaded_hooks
 
 # Reading weights and converting arrays need no threads, and stay possible.
-_COMPUTING_HOOKS = ("adapt", "adapt_with_state", "initialize", "reseed", "forward", "backward")
+_COMPUTING_HOOKS = ("adapt", "adapt_with_state", "initialize", "reseed", "forward", "backward", "derive")
 
 
 def refuse_after_fork(framework: str, has_started: Callable[[], bool]) -> None:

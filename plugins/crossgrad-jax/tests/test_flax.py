@@ -94,6 +94,15 @@ def test_a_tied_weight_is_updated_once_within_and_across_layers(nnx):
     assert_allclose(linear.kernel[...], start * 0.99 - 0.01 * grad, 1e-4, 1e-6)
 
 
+def test_a_layer_with_weights_of_its_own_sees_each_step_of_a_tied_one(nnx):
+    first, second = (nnx.Linear(4, 4, rngs=nnx.Rngs(seed)) for seed in range(2))
+    second.kernel = first.kernel
+    layers, whole = cg.chain(first, second), cg.wrap(nnx.clone(nnx.Sequential(first, second)))
+    for model in (layers, whole) * 2:
+        step(model, cg.SGD(0.01))
+    assert_allclose(layers.predict(X), whole.predict(X), 1e-4, 1e-6)
+
+
 def test_mixed_precision_keeps_statistics_in_float32(make):
     model, twin = cg.wrap(make(), mixed_precision=True), cg.wrap(make())
     found, expected = model.begin_update(X)[0], twin.begin_update(X)[0]

@@ -165,6 +165,9 @@ class FlaxHandle(JaxHandle):
     def _raw_values(self) -> list[Any]:
         return raw_values(self._variables.values())
 
+    def _has_same_values(self) -> bool:
+        return all(map(operator.is_, self._raw_values(), self._values))
+
     def _has_numpy_edits(self) -> bool:
         """A variable may hold a NumPy array, as after a load, and that can be written in place."""
         for name, raw in self._numpy_values.items():
@@ -176,8 +179,7 @@ class FlaxHandle(JaxHandle):
     def refresh(self) -> None:
         contents = list(chain.from_iterable(self._views))
         same_parts = len(contents) == len(self._contents) and all(map(operator.is_, contents, self._contents))
-        same_values = all(map(operator.is_, self._raw_values(), self._values)) and not self._has_numpy_edits()
-        if not same_parts or not same_values:
+        if not same_parts or not self._has_same_values() or self._has_numpy_edits():
             form, names = self.form, [*self.weights, *self.state]
             with outside_traces():
                 self._read()
@@ -201,6 +203,8 @@ class FlaxHandle(JaxHandle):
         self._write(values, natives=values)
 
     def write_stepped(self, weights: Mapping[str, Any]) -> None:
+        if not self._has_same_values():  # an earlier layer has stepped a weight that this one shares
+            self.refresh()
         self._write(weights, natives=weights)
 
     def _write(self, values: Mapping[str, Any], natives: Mapping[str, Any]) -> None:

@@ -22,6 +22,7 @@ plugin = Plugin(
         "crossgrad_keras._arrays",
         "crossgrad_keras._handle",
         "crossgrad_keras._passes.hooks",
+        "crossgrad_keras._passes.derivatives",
         "crossgrad_keras._optimizers",
         "crossgrad_keras._random",
         "crossgrad_keras._files",

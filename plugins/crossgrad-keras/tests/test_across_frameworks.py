@@ -118,3 +118,21 @@ def test_the_back_ends_own_optimizer_steps_it():
         backprop(2 * (Y - TARGET) / Y.size)
         model.finish_update()
     assert_same_weights(native, expected)
+
+
+def test_a_gradient_penalty_reaches_the_weights_past_a_frozen_layer_and_statistics():
+    import torch
+
+    native = body(dropout=0, penalties=False)
+    first, bias, second, gamma, _, _, variance, last, _ = map(torch.tensor, native.get_weights())
+    second.requires_grad_()
+    layer = cg.embed(native, "torch").eval()
+
+    def twin(x):
+        return (torch.tanh(x @ first + bias) @ second * gamma / (variance + 1e-3).sqrt()) @ last
+
+    for function in (layer, twin):
+        x = torch.tensor(X, requires_grad=True)
+        (slope,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
+        slope.square().sum().backward()
+    assert_allclose(layer.get_parameter("layers.1.kernel").grad, second.grad, rtol=1e-4, atol=1e-5)

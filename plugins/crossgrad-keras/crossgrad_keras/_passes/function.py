@@ -1,13 +1,14 @@
 """A model's pure call in the hands of the back end's plugin, and how its arrays are laid out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from crossgrad.plugin import Structure, flatten
+from crossgrad.plugin import Structure, counts_now, flatten
 
 from .._backend import HOOKS, backend
+from .._compat import assign_now
 from .._handle import KerasHandle, storages
 from .._parts import Parts
 from .call import KeyedCall, PureCall, Settings
@@ -54,6 +55,16 @@ class Function:
         arrays = list(storages(dict(enumerate(self.call.untrained))).values())
         frozen, moving = arrays[: self._n_frozen], arrays[self._n_frozen :]
         return [*map(backend().constant, frozen), *map(backend().snapshot, moving)]
+
+    def claim_regularizers(self) -> tuple[str, ...]:
+        """Return the weights whose regularizers this pass has not counted yet, and count them."""
+        weights = self.call.trained.items()
+        return tuple(name for name, each in weights if each.regularizer is not None and counts_now(each))
+
+    def assign(self, values: Mapping[int, Any]) -> None:
+        """Give the variables what a call has assigned to them."""
+        for position, value in values.items():
+            assign_now(self.call.variables[position], value)
 
     def structure(self, arguments: Structure, count: int, settings: Settings) -> Structure:
         """Return the structure of the function's arguments, given that of the model's `count` inputs."""

@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import keras
 import numpy as np
 
-from crossgrad.plugin import Precision, Shapes, Spec, Structure, Wanted, counts_now, export, hookimpl
+from crossgrad.plugin import Precision, Shapes, Spec, Structure, Wanted, export, hookimpl
 
 from .._backend import HOOKS, backend
-from .._compat import assign_now
 from .._handle import KerasHandle
 from .._random import alike_generators, apply_pending_seed
 from .building import build
@@ -28,7 +27,7 @@ class _Residuals(NamedTuple):
     loss: Any
 
 
-def _prepare(
+def prepare(
     handle: KerasHandle, train: bool, precision: Precision, *, draws_natively: bool
 ) -> tuple[Function, Settings]:
     alike = tuple(alike_generators(handle)) if draws_natively else None
@@ -53,21 +52,16 @@ def forward(
 ) -> tuple[list[Any], Structure, _Residuals | None]:
     apply_pending_seed(handle)
     build(handle, inputs, structure, train=train)
-    function, settings = _prepare(handle, train, precision, draws_natively=handle.draws_natively)
+    function, settings = prepare(handle, train, precision, draws_natively=handle.draws_natively)
     constants = function.constants()
     if wanted is not None:
-        weights = function.call.trained.items()
-        regularized = tuple(
-            name for name, each in weights if each.regularizer is not None and counts_now(each)
-        )
-        settings = settings._replace(regularized=regularized)
+        settings = settings._replace(regularized=function.claim_regularizers())
         wanted = wanted._replace(inputs=(False,) * len(constants) + wanted.inputs)
     call = function.structure(structure, len(inputs), settings)
     HOOKS.get_placement(function.handle)  # a plugin may count on this before every forward
     flat, nesting, residuals = HOOKS.forward(function.handle, constants + inputs, call, train, wanted, None)
     results = take_apart(flat, nesting)
-    for position, value in results.assigned.items():
-        assign_now(function.call.variables[position], value)
+    function.assign(results.assigned)
     if wanted is None:
         return results.outputs, results.structure, None
     return (
@@ -99,7 +93,7 @@ def trace_shapes(
 ) -> Shapes | None:
     if not handle.variables().built:
         return None
-    function, settings = _prepare(handle, train, precision, draws_natively=True)
+    function, settings = prepare(handle, train, precision, draws_natively=True)
     constants = [Spec(array.shape, array.dtype) for array in export(function.constants())]
     call = function.structure(structure, len(inputs), settings)
     shapes = HOOKS.trace_shapes(function.handle, constants + inputs, call, train, None)
@@ -119,7 +113,7 @@ def trace(
     structure: Structure,
     train: bool,
 ) -> tuple[list["Value"], Structure] | None:
-    function, settings = _prepare(handle, train, None, draws_natively=True)
+    function, settings = prepare(handle, train, None, draws_natively=True)
     variables = [tracer.variable(name) for name in function.names[len(function.call.trained) :]]
     # The generators' states are passed and never read.
     states = [tracer.constant(np.zeros(2, np.int32)) for _ in function.call.generators]

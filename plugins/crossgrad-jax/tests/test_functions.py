@@ -293,7 +293,8 @@ def test_joined_gradients_add_up_clip_and_step_like_separate_ones():
         found.append([*grads, model.get_params()])
     for joined, separate in zip(*found, strict=True):
         for name, dtype in ((name, weight.dtype) for name, weight in params.items()):
-            assert_allclose(joined[name], separate[name], 1e-2 if dtype == "e" else 1e-3, 1e-7, strict=True)
+            assert_allclose(joined[name], separate[name], 1e-2 if dtype == "e" else 1e-3, 1e-7)
+            assert (joined[name].shape, joined[name].dtype) == (params[name].shape, dtype)
 
 
 @pytest.mark.needs("optax")

@@ -5,10 +5,18 @@ from scipy.special import log_softmax
 from support.networks import needing
 
 import crossgrad as cg
+from crossgrad._training import losses
 
 rng = np.random.default_rng(0)
 LOGITS, LABELS = rng.normal(size=(2, 3, 4)), rng.integers(4, size=(2, 3))
 SOFT = rng.dirichlet(np.ones(4), size=(2, 3))
+
+
+@pytest.fixture(params=["as a small array", "as a large array"])
+def either_way(request, monkeypatch):
+    """Run a test in NumPy, and again in the array's own framework."""
+    if request.param == "as a large array":
+        monkeypatch.setattr(losses, "_SMALL", 0)
 
 
 @pytest.mark.parametrize(
@@ -33,6 +41,7 @@ def test_extreme_and_masked_logits_stay_finite(labels):
 
 
 @pytest.mark.parametrize("framework", [needing(name) for name in ("torch", "tensorflow", "mxnet", "jax")])
+@pytest.mark.usefixtures("either_way")
 def test_the_gradient_is_the_kind_of_array_that_went_in(framework):
     logits = cg.convert(LOGITS.astype("f"), framework)
     gradient = cg.cross_entropy(logits, LABELS)[1]
@@ -77,6 +86,7 @@ def in_torch(logits, labels, **options):
     ("labels", "ignored"),
     [([[1, -100, 3], [-100, 0, 0]], -100), ([[1, 0, 3], [2, 0, 0]], 0), (LABELS, 7), (np.full((2, 3), 2), 2)],
 )
+@pytest.mark.usefixtures("either_way")
 def test_ignore_index_is_torchs(framework, labels, ignored):
     logits, labels = LOGITS.astype("f"), np.array(labels)
     given = cg.convert((logits, labels.astype("i4")), framework)
@@ -88,6 +98,7 @@ def test_ignore_index_is_torchs(framework, labels, ignored):
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.usefixtures("either_way")
 def test_masked_classes_and_ignored_rows_may_hold_anything(framework):
     logits = np.array([[1e4, -1e4, -np.inf], [np.nan, 0, 0], [-np.inf] * 3], "f")
     for rows, labels in ((logits, [1, -1, -1]), (logits[:1], [1]), (logits[:1], [[0, 1, 0]])):
@@ -114,6 +125,7 @@ def test_a_wrong_ignore_index_is_refused(labels, ignored, message):
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.usefixtures("either_way")
 def test_every_framework_gives_the_same_losses_for_any_rank(framework, dtype):
     def expected(z, y):
         return (z - y) ** 2, 2 * (z - y) / z.size
@@ -163,3 +175,17 @@ def test_only_labels_and_partial_sums_leave_the_device_and_no_graph_is_kept(monk
         assert value == pytest.approx(loss(LOGITS, targets)[0])
         assert not gradient.requires_grad
     assert max(fetched) == LABELS.size
+
+
+@pytest.mark.needs("jax")
+def test_only_a_large_array_on_a_cpu_costs_a_compilation():
+    losses._runner.cache_clear()
+    for rows, compilations in ((3, 0), (256, 0), (257, 1)):
+        logits = cg.convert(np.zeros((rows, 256), "f"), "jax")
+        assert cg.cross_entropy(logits, np.zeros(rows, int))[0] == pytest.approx(np.log(256))
+        assert losses._runner.cache_info().misses == compilations
+
+
+def test_long_rows_in_any_memory_order_keep_their_digits():
+    output = np.full((1_000_000, 2), 0.1, "f").T
+    assert cg.mean_squared_error(output, np.zeros_like(output))[0] == pytest.approx(0.01, rel=1e-5)

@@ -1,4 +1,4 @@
-"""Losses that return their own gradient. They compute in the framework and on the device of their input."""
+"""Losses that return their own gradient. They compute on the device of their input."""
 
 from __future__ import annotations
 
@@ -24,6 +24,9 @@ from .settings import checked_array
 if TYPE_CHECKING:
     from ..ops import Primitives
 
+# Up to this many elements on a CPU, NumPy has finished before a framework has dispatched or compiled.
+_SMALL = 2**16
+
 
 class _Prediction:
     """A model's output, and where its loss is computed.
@@ -34,8 +37,6 @@ class _Prediction:
     """
 
     def __init__(self, array: Any, name: str) -> None:
-        from ..ops._select import primitives_of  # `import crossgrad` leaves the operations unloaded
-
         if not is_array(array):
             raise ArgumentTypeError(f"{name} must be one array, not a {type_name(array)}")
         (self._exported,) = export([array])
@@ -45,33 +46,53 @@ class _Prediction:
         if 0 in self.shape:
             raise ShapeError(f"{name} has shape {self.shape}, and an empty batch has no mean loss")
         self.dtype = own_dtype if own_dtype.itemsize >= 4 else np.dtype("float32")
-        self._owner = self._framework = framework_of(array)
+        self._owner = framework_of(array)
         self._device = device_of(self._exported)
-        if "array_ops" not in hooks_of(self._owner).implemented:
-            self._framework, self._device = get_framework("numpy"), "cpu"
-        self._primitives = primitives_of(self._framework)
+        is_small = isinstance(self._exported, np.ndarray) and self._exported.size <= _SMALL
+        self._in_numpy = (
+            is_small or self._owner.name == "numpy" or "array_ops" not in hooks_of(self._owner).implemented
+        )
 
     def loss(
         self, formula: formulas.Formula, targets: Portable, targets_dtype: DType, count: int
     ) -> tuple[float, Any]:
         """Return the formula's sum and its gradient, both divided by `count`."""
         divisor = np.full((1, 1), max(count, 1), self.dtype)
-        dtypes = [self.dtype, targets_dtype, self.dtype]
-        operands = admit(
-            [self._exported, targets, divisor], self._framework, self._device, private=False, dtypes=dtypes
-        )
-        run = _runner(self._primitives, formula, self.shape, self.dtype, self._device)
-        with computing_beside(operands[0]):
-            partial_sums, grad = run([self._primitives.stop_gradient(operand) for operand in operands])
+        operands, dtypes = [self._exported, targets, divisor], [self.dtype, targets_dtype, self.dtype]
+        compute = self._computed_in_numpy if self._in_numpy else self._computed_in_framework
+        partial_sums, grad = compute(formula, operands, dtypes)
         # Not every device has float64, in which a long sum keeps its digits.
-        total = float(to_numpy(partial_sums).sum(dtype=np.float64))
-        return total / count if count else math.nan, self._as_given(grad)
+        total = float(partial_sums.sum(dtype=np.float64))
+        return total / count if count else math.nan, grad
 
-    def _as_given(self, grad: Any) -> Any:
-        device, dtype = device_of(self._exported), self._exported.dtype
-        if self._framework is self._owner and dtype == self.dtype and self.shape:
-            return grad
-        return admit(export([grad]), self._owner, device, private=False, dtypes=[dtype])[0]
+    def _computed_in_numpy(
+        self, formula: formulas.Formula, operands: list[Portable], dtypes: list[DType]
+    ) -> tuple[NDArray, Any]:
+        # NumPy keeps the digits of a long sum only if its terms lie next to each other.
+        arrays = [np.asarray(on_cpu(x), dtype, order="C") for x, dtype in zip(operands, dtypes, strict=True)]
+        partial_sums, grad = formula(_primitives("numpy"), *arrays)
+        return partial_sums, self._as_given(np.asarray(grad))
+
+    def _computed_in_framework(
+        self, formula: formulas.Formula, operands: list[Portable], dtypes: list[DType]
+    ) -> tuple[NDArray, Any]:
+        primitives = _primitives(self._owner.name)
+        arrays = admit(operands, self._owner, self._device, private=False, dtypes=dtypes)
+        run = _runner(primitives, formula, self.shape, self.dtype, self._device)
+        with computing_beside(arrays[0]):
+            partial_sums, grad = run([primitives.stop_gradient(array) for array in arrays])
+        if self._exported.dtype != self.dtype or not self.shape:
+            grad = self._as_given(*export([grad]))
+        return to_numpy(partial_sums), grad
+
+    def _as_given(self, grad: Portable) -> Any:
+        return admit([grad], self._owner, self._device, private=False, dtypes=[self._exported.dtype])[0]
+
+
+def _primitives(framework: str) -> Primitives:
+    from ..ops._select import primitives_of  # `import crossgrad` leaves the operations unloaded
+
+    return primitives_of(get_framework(framework))
 
 
 @functools.lru_cache(64)

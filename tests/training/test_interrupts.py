@@ -149,6 +149,19 @@ def press_and_hang():
     raise AssertionError("the interrupt never came")
 
 
+def test_use_params_always_gives_the_weights_back():
+    model = cg.Linear(1, n_in=1)
+
+    def visit():
+        with model.use_params({"bias": [7.0]}):
+            pass
+
+    visit()
+    for line in range(run_interrupted(visit, at=-1)):
+        run_interrupted(visit, at=line)
+        assert model.get_params()["bias"] == 0
+
+
 def test_one_ctrl_c_stops_a_pass_that_hangs(monkeypatch):
     monkeypatch.setattr(interrupts, "_PASS_SECONDS", 0.05)
     with pytest.raises(KeyboardInterrupt) as raised:

@@ -19,7 +19,7 @@ from .._kernel.convert import numpy_copies, to_numpy
 from .._kernel.devices import parse_device
 from .._kernel.errors import ArgumentTypeError, StateError, with_context
 from .._kernel.tree import ArgsKwargs
-from .._training.assignment import Assignment, assign, check_assignments
+from .._training.assignment import Assignment, assign, assign_with_hosts, check_assignments
 from .._training.caller import Caller, detached_copy
 from .._training.interrupts import delays_interrupts, held, uninterrupted
 from .._training.layer import Options, WrappedLayer
@@ -364,13 +364,12 @@ class Model:
         assignments = check_assignments(layers, mapping)
         originals: list[Assignment] = [(entry, to_numpy(entry.array).copy()) for entry, _ in assignments]
         try:
-            assign(assignments)
-            layers.push_to_hosts()
+            assign_with_hosts(layers, assignments)
             yield self
-        finally:
-            layers.pull_from_hosts()
-            assign(originals)
-            layers.push_to_hosts()
+            assign_with_hosts(layers, originals)
+        except BaseException:  # Ctrl-C could cut a `finally` short before it had restored anything
+            assign_with_hosts(layers, originals)
+            raise
 
     # The checkpoint package is imported on first use, to keep `import crossgrad` quick.
 

@@ -67,3 +67,11 @@ def assign(assignments: list[Assignment]) -> None:
         current = export([entry.array for entry, _ in own.values()])
         values = {name: value for name, (_, value) in own.items()}
         layer.write(values, dtypes=[array.dtype for array in current])
+
+
+@uninterrupted
+def assign_with_hosts(layers: LayerSet, assignments: list[Assignment]) -> None:
+    """Write checked values, to the hosts of embedded layers as well."""
+    layers.pull_from_hosts()
+    assign(assignments)
+    layers.push_to_hosts()

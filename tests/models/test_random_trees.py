@@ -17,6 +17,7 @@ SETS = [
     )
 ]
 MAX_NORM = 0.3
+pytestmark = pytest.mark.filterwarnings("ignore:The group .* an earlier pattern")  # they overlap by chance
 
 
 def assert_close(found, expected):

@@ -132,6 +132,11 @@ def test_a_group_whose_weights_all_have_a_native_optimizer_warns():
     assert caught[0].filename.endswith("checkpoints.py")
 
 
+def test_a_group_whose_weights_all_match_an_earlier_pattern_warns():
+    with pytest.warns(cg.CrossgradWarning, match="narrower pattern first"):
+        step(small(0), cg.SGD(0.1, groups={"*": {"lr": 0.5}, "*bias": {"weight_decay": 0.0}}))
+
+
 def test_a_config_gives_groups_and_their_schedules():
     cg.registry.schedules.register("falling.v1", func=lambda: falling)
     text = """

@@ -47,6 +47,11 @@ class Groups(Mapping[str, dict[str, Any]]):
     def matching_none_of(self, names: list[str]) -> list[str]:
         return [pattern for pattern in self if not any(fnmatch.fnmatchcase(name, pattern) for name in names)]
 
+    def hidden_by_earlier_ones(self, names: list[str]) -> list[str]:
+        """Return the patterns that are the first match for none of the names."""
+        in_use = set(map(self.pattern_of, names))
+        return [pattern for pattern in self if pattern not in in_use]
+
 
 def checked_settings(pattern: Any, settings: Any) -> dict[str, Any]:
     """Return a copy of one group's settings, with its numbers as floats."""

@@ -80,6 +80,13 @@ def _check_groups_once(layers: LayerSet, optimizer: Optimizer) -> None:
             CrossgradWarning,
             stacklevel=5,
         )
+    if hidden := groups.hidden_by_earlier_ones(list(weights)):
+        warnings.warn(
+            f"The group {hidden[0]!r} has no effect, since an earlier pattern matches each of its weights. "
+            "Only the first match counts, so put the narrower pattern first.",
+            CrossgradWarning,
+            stacklevel=5,
+        )
     _CHECKED_GROUPS.setdefault(layers, weakref.WeakKeyDictionary())[optimizer] = groups
 
 

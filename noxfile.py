@@ -261,6 +261,9 @@ def run_tests(session, env, *args):
     if not UNAVAILABLE:
         session.env["CROSSGRAD_TEST_MATRIX"] = json.dumps([each.has for each in MATRIX.values()])
     session.env["KERAS_BACKEND"] = env.keras_backend or "tensorflow"
+    if "jax" in env.packages and len(env.plugins) > 1:
+        # These tests compile thousands of tiny programs and run each once. JAX's own session optimises.
+        session.env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     if env.keras_backend:
         args = ("-o", "testpaths=plugins/crossgrad-keras", *args)
     scratch = Path(session.virtualenv.location)

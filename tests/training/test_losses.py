@@ -1,3 +1,5 @@
+import importlib
+
 import numpy as np
 import pytest
 from scipy.optimize import approx_fprime
@@ -189,3 +191,16 @@ def test_only_a_large_array_on_a_cpu_costs_a_compilation():
 def test_long_rows_in_any_memory_order_keep_their_digits():
     output = np.full((1_000_000, 2), 0.1, "f").T
     assert cg.mean_squared_error(output, np.zeros_like(output))[0] == pytest.approx(0.01, rel=1e-5)
+
+
+@pytest.mark.parametrize("framework", [needing("jax"), needing("tensorflow")])
+def test_a_loss_of_a_large_constant_while_its_framework_traces(framework):
+    constant, losses = cg.convert(np.full((300, 300), 3, "f"), framework), []
+
+    def traced(x):
+        losses.append(cg.mean_squared_error(constant, np.ones((300, 300)))[0])
+        return x
+
+    module = importlib.import_module(framework)
+    (module.jit(traced) if framework == "jax" else module.function(traced, autograph=False))(constant)
+    assert losses == [4]

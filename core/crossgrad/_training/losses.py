@@ -14,7 +14,7 @@ from .._kernel.arithmetic import computing_beside
 from .._kernel.arrays import DType, NDArray, Portable, device_of, is_float, on_cpu
 from .._kernel.convert import admit, export, framework_of, to_numpy
 from .._kernel.discovery import get_framework
-from .._kernel.errors import ArgumentError, ArgumentTypeError, ShapeError, type_name
+from .._kernel.errors import ArgumentError, ArgumentTypeError, ConversionError, ShapeError, type_name
 from .._kernel.loading import hooks_of
 from .._kernel.tree import is_array
 from . import loss_formulas as formulas
@@ -60,7 +60,10 @@ class _Prediction:
         divisor = np.full((1, 1), max(count, 1), self.dtype)
         operands, dtypes = [self._exported, targets, divisor], [self.dtype, targets_dtype, self.dtype]
         compute = self._computed_in_numpy if self._in_numpy else self._computed_in_framework
-        partial_sums, grad = compute(formula, operands, dtypes)
+        try:
+            partial_sums, grad = compute(formula, operands, dtypes)
+        except ConversionError:  # the caller is tracing, so its framework gives no values
+            partial_sums, grad = self._computed_in_numpy(formula, operands, dtypes)
         # Not every device has float64, in which a long sum keeps its digits.
         total = float(partial_sums.sum(dtype=np.float64))
         return total / count if count else math.nan, grad

@@ -138,6 +138,53 @@ def test_a_stream_of_any_name_is_split_as_the_module_asks(nn):
 
 
 @needs_flax
+@pytest.mark.parametrize("collection", ["counts", "batch_stats"])
+def test_writing_in_inference_does_not_turn_training_on(nn, collection):
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            self.variable(collection, "calls", lambda: 0).value += 1
+            return nn.BatchNorm(not self.is_mutable_collection("batch_stats"))(x)
+
+    model = cg.wrap(Net(), params=Net().init(KEY, X))
+    assert_allclose(model.predict(X), X, 1e-4)
+    assert_allclose(model.begin_update(X)[0].mean(0), 0, atol=1e-5)
+
+
+@needs_flax
+def test_has_rng_follows_the_mode_for_any_stream_and_after_any_call(nn):
+    class Net(nn.Module):
+        def __call__(self, x, sample=False):
+            if sample or self.has_rng("noise"):
+                return x + jax.random.normal(self.make_rng("noise"), x.shape)
+            return x
+
+    model = cg.wrap(Net(), params={})
+    assert (model.begin_update(X)[0] != X).all()
+    assert (model.predict({"x": X, "sample": True}) != X).all()
+    assert_array_equal(model.predict(X), X)
+
+
+@needs_flax
+@pytest.mark.parametrize("lift", ["scan", "vmap"])
+def test_drawing_from_params_leaves_other_streams_their_own(nn, lift):
+    class Noise(nn.Module):
+        def __call__(self, carry, x):
+            return carry, jax.random.normal(self.make_rng("noise"), x.shape)
+
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            shift = jax.random.normal(self.make_rng())
+            lifted = getattr(nn, lift)(Noise, variable_axes={}, split_rngs={"params": False, "noise": True})
+            return lifted()(None, x)[1] + shift
+
+    model = cg.wrap(Net(), params={})
+    for draws in (model.predict(X), model.begin_update(X)[0]):
+        assert len(np.unique(draws, axis=0)) == len(X)
+
+
+@needs_flax
 def test_variables_may_be_frozen_boxed_or_given_apart(nn):
     from flax.core import freeze
 

@@ -14,3 +14,14 @@ def missing_stream(error: Exception) -> str:
             "takes `key` and passes `rngs` to `module.apply`."
         ) from error
     return found[1]
+
+
+def written_collection(error: Exception) -> str:
+    """Return the name of the collection that a `ModifyScopeVariableError` was raised for."""
+    found = re.search(r'collection "(.*)" is immutable', str(error))
+    if found is None:
+        raise NotSupportedError(
+            "cannot tell from this Flax error which collection the module writes to. Wrap a function with "
+            "`state=` that passes `mutable` to `module.apply`."
+        ) from error
+    return found[1]

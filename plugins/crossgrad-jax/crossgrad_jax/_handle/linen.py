@@ -1,6 +1,5 @@
 """A Flax Linen module with its variables: the `params` collection is weights, and the others are state."""
 
-import dataclasses
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,37 +10,12 @@ from flax import errors, linen
 from crossgrad import ArgumentError, ArgumentTypeError, NotSupportedError
 from crossgrad.plugin import Compile, type_name
 
-from .._compat.linen import missing_stream
 from .base import Arrays, Requests
 from .function import StatefulHandle
 from .linen_modes import flags_of, in_mode
+from .linen_needs import Needs
 
 _ADVICE = "Pass all that its `init` returns: cg.wrap(module, params=module.init(key, X))"
-
-
-@dataclasses.dataclass
-class _Needs:
-    """What `Module.apply` must be given in one mode. Flax says so only by raising while the module runs.
-
-    A module may ask what it has been given, with `has_rng` or `is_mutable_collection`, and take that for
-    its mode. So inference starts with nothing.
-    """
-
-    streams: set[str]
-    mutable: bool
-
-    def learn_from(self, error: Exception) -> bool:
-        """Add what an error asks for. Return False if it has been given already."""
-        if isinstance(error, errors.ModifyScopeVariableError):
-            was_mutable, self.mutable = self.mutable, True
-            return not was_mutable
-        # Flax draws from "params" for any stream that it lacks, but that comes last: `linen.scan` and
-        # `linen.vmap` often do not split it, and would then repeat one draw.
-        for name in (missing_stream(error), "params"):
-            if name not in self.streams:
-                self.streams.add(name)
-                return True
-        return False
 
 
 class LinenHandle(StatefulHandle):
@@ -59,7 +33,7 @@ class LinenHandle(StatefulHandle):
         requests = Requests(module.__call__)
         requests.wants_key = True
         super().__init__(module, weights, collections, compile, requests)
-        self._needs = {True: _Needs({"dropout"}, mutable=True), False: _Needs(set(), mutable=False)}
+        self._needs = {train: Needs(train=train) for train in (True, False)}
 
     def apply(
         self, params: Any, state: Any, args: Sequence[Any], kwargs: Arrays, key: Any, train: bool
@@ -77,18 +51,22 @@ class LinenHandle(StatefulHandle):
             rngs = {
                 name: jax.random.fold_in(key, zlib.crc32(name.encode())) for name in sorted(needs.streams)
             }
-            mutable = list(state) if needs.mutable else []
+            mutable = [name for name in state if train or name in needs.written]
             try:
-                output, changed = module.apply(params | state, *args, rngs=rngs, mutable=mutable, **kwargs)
+                with linen.intercept_methods(needs.listen):
+                    output, changed = module.apply(
+                        params | state, *args, rngs=rngs, mutable=mutable, **kwargs
+                    )
             except (errors.InvalidRngError, errors.ModifyScopeVariableError) as error:
-                if not needs.learn_from(error):
+                if not needs.learn_from(error, rngs, mutable, state):
                     raise
             except errors.ScopeCollectionNotFound as error:
                 given = list(params | state)
                 raise ArgumentError(f"the module needs more collections than {given}. {_ADVICE}") from error
             else:
-                _refuse_growth(state, changed)
-                return output, {**state, **changed}
+                if needs.streams == rngs.keys():
+                    _refuse_growth(state, changed)
+                    return output, {**state, **changed}
 
 
 def _refuse_growth(state: Mapping[str, Any], changed: Mapping[str, Any]) -> None:

@@ -37,6 +37,7 @@ from ._kernel.private_api import missing_api, private_api
 from ._kernel.rules import AdamRule, AverageRule, Rule, SGDRule, Slots, Step, Stepper
 from ._kernel.tree import ONE_ARRAY, Structure, flatten, is_array, map_arrays
 from ._models.model import wrapper_for
+from ._models.python_snapshot import PythonSnapshot
 from ._models.trace_guard import PythonParts, StandIn, TraceGuard
 from ._models.watched_values import Reach, Untraceable
 from ._old_paths import keep_old_paths
@@ -72,6 +73,7 @@ __all__ = [
     "Portable",
     "Precision",
     "PythonParts",
+    "PythonSnapshot",
     "Reach",
     "Requests",
     "Rule",

@@ -1,14 +1,14 @@
 """A wrapped module or function, its variables and its device, and the hook that loads `ops`."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from crossgrad.plugin import Compile, FunctionParams, Handle, Placement, Variables, Wanted, hookimpl
+from crossgrad.plugin import Compile, FunctionParams, Handle, Placement, Variables, hookimpl
 
 from . import _compat
 from ._arrays import device_name, present_devices, to_numpy_dtype, torch_device
@@ -97,7 +97,7 @@ class TorchHandle(Handle):
         call: What a forward pass calls: `model`, or its compiled form.
         root: The module. A function without state has an empty one.
         differentiates: Whether the model has been seen to call autograd inside `forward`.
-        passes_seen: The modes and wanted gradients with which a pass has succeeded.
+        passes_seen: The kinds of call that have succeeded.
         idle_device: Where a model without tensors computes.
         checked_graph: Whether a training pass has been checked for gradients that it would lose.
         last_parts: The parts as `parts()` last found them.
@@ -117,7 +117,7 @@ class TorchHandle(Handle):
             self.call = functools.partial(self.model.call_as, self.call)
         self.root = self.model if isinstance(self.model, nn.Module) else nn.Module()
         self.differentiates = False
-        self.passes_seen: set[tuple[bool, Wanted | None]] = set()
+        self.passes_seen: set[Hashable] = set()
         self.idle_device = "cpu"
         self.checked_graph = False
         self.has_sparse_grads = False

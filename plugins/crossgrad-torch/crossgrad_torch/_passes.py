@@ -13,7 +13,7 @@ from crossgrad.plugin import Precision, Structure, Wanted, flatten, hookimpl
 from . import _compat
 from ._arrays import torch_device
 from ._handle import TorchHandle
-from ._inner_gradients import count_lasting, require_repeatable, save_start
+from ._inner_gradients import Start, count_lasting, new_kind_of_call, undo_or_refuse
 from ._sparse import to_marked_dense
 
 if TYPE_CHECKING:
@@ -60,22 +60,18 @@ def forward(
 ) -> tuple[list[Any], Structure, Residuals | None]:
     """Run a pass, and run it again with a graph from every input if the model turns out to need one."""
     run = _forward if precision is None and not _caller_has_modes() else _forward_in_own_modes
-    restore = None
-    if not handle.differentiates and (train, wanted) not in handle.passes_seen:
-        restore = save_start(handle, inputs, train=train)
+    kind = new_kind_of_call(handle, structure, train, wanted)
+    start = None if kind is None else Start(handle, inputs, structure)
     try:
         result = run(handle, inputs, structure, train, wanted, precision)
     except RuntimeError as error:
         if handle.differentiates or not _compat.lacks_graph(error):
             raise
         handle.differentiates = True
-        if restore:
-            restore()
-        else:
-            require_repeatable(inputs, train=train)
+        undo_or_refuse(start)
         return run(handle, [x.detach() for x in inputs], structure, train, wanted, precision)
-    if restore:
-        handle.passes_seen.add((train, wanted))
+    if kind is not None:
+        handle.passes_seen.add(kind)
     return result
 
 

@@ -86,10 +86,51 @@ def test_forces_may_first_be_asked_for_in_a_later_call(start):
     module = ForceField(start)
     model = cg.wrap(module)
     model.predict({"x": X, "forces": False})
-    if start == "in place":  # The first attempt has changed its input.
-        with pytest.raises(cg.StateError, match="call it again"):
-            model.predict(X)
     assert_allclose(model.predict(X), natively(module).detach(), atol=1e-6)
+
+
+class Restless(ForceField):
+    """Changes a value of every kind before it differentiates."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.seen, self.plain, self.forces = 0, [], torch.zeros(()), True
+        self.register_buffer("ticks", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        self.seen.append(len(x))
+        self.plain += 1
+        self.ticks += 1
+        self.energy[0].weight.data.mul_(0.5)
+        return super().forward(x, self.forces) * (self.calls + len(self.seen) + self.plain + self.ticks)
+
+
+def test_what_the_first_attempt_changes_moves_once():
+    assert_allclose(cg.wrap(Restless()).predict(X), natively(Restless()).detach(), atol=1e-6)
+
+
+def test_a_lazy_force_field_is_built_once():
+    module = ForceField("marked", nn.LazyLinear(5))
+    assert_allclose(cg.wrap(module).predict(X), natively(module).detach(), atol=1e-6)
+
+
+@pytest.mark.parametrize("cause", ["a setting", "an array", "a large weight"])
+def test_an_attempt_that_cannot_be_undone_is_not_repeated(cause, monkeypatch):
+    module = Restless()
+    model = cg.wrap(module)
+    if cause == "a setting":
+        module.forces = False
+        model.predict(X)
+        module.forces = True
+    elif cause == "an array":
+        module.calls = np.zeros(())
+    else:
+        monkeypatch.setattr("crossgrad_torch._inner_gradients._MAX_COPIED_BYTES", 0)
+    with pytest.raises(cg.StateError, match="call it again"):
+        model.predict(X)
+    module.calls = 0
+    assert model.predict(X).shape == X.shape
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,14 @@ _NUMBER_DTYPES = {bool: np.bool_, int: np.int32, float: np.float32, complex: np.
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
+def _bound_keywords(function: Any) -> set[str]:
+    """Return the keywords that `functools.partial` has bound, also inside decorators."""
+    function = inspect.unwrap(function, stop=lambda each: isinstance(each, functools.partial))
+    if isinstance(function, functools.partial):
+        return {*function.keywords, *_bound_keywords(function.func)}
+    return set()
+
+
 class Requests:
     """The parameters by which a callable asks for the mode, or for something else that a plugin offers.
 
@@ -40,9 +48,9 @@ class Requests:
     def __init__(self, function: Callable[..., Any]) -> None:
         try:
             parameters = list(inspect.signature(function).parameters.values())
+            bound = _bound_keywords(function)
         except (TypeError, ValueError):
-            parameters = []
-        bound = function.keywords if isinstance(function, functools.partial) else ()
+            parameters, bound = [], set()
         self.positions: dict[str, float] = {}
         for index, parameter in enumerate(parameters):
             if parameter.name in bound:

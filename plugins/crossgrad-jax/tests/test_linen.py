@@ -258,6 +258,26 @@ def test_each_haiku_transform_gets_its_arguments(with_state, with_rng):
     assert kept == pytest.approx(0.25 if with_rng else 0.5, abs=0.06)
 
 
+@needs_flax
+def test_float8_scales_are_not_left_behind_in_training(nn):
+    module = nn.Dense(2, dot_general_cls=nn.Fp8DotGeneralOp)
+    with pytest.raises(cg.NotSupportedError, match="float8"):
+        cg.wrap(module, params=module.init(KEY, X)).begin_update(X)
+
+
+@needs_haiku
+@pytest.mark.parametrize("decorator", ["haiku", "checkpoint"])
+def test_a_bound_mode_stays_bound_inside_a_decorator(decorator):
+    import haiku as hk
+
+    frozen = functools.partial(lambda x, is_training: 2 * x if is_training else x, is_training=False)
+    if decorator == "haiku":
+        model = cg.wrap(hk.transform(frozen), params={})
+    else:
+        model = cg.wrap(jax.checkpoint(frozen), framework="jax")
+    assert_array_equal(model.begin_update(X)[0], X)
+
+
 @needs_haiku
 def test_haiku_variables_must_fit_the_transform():
     import haiku as hk

@@ -254,3 +254,35 @@ def test_a_draw_that_the_key_cannot_reach_is_fresh_and_is_not_replayed():
     f = cg.embed(model, "jax")
     with pytest.raises(cg.CrossgradError, match="cannot be repeated"):
         jax.grad(lambda x: f.train(f.params, f.state, jax.random.key(1), x)[0].sum())(ones)
+
+
+@pytest.mark.parametrize("rule", ["vjp", "jvp"])
+def test_a_setting_that_only_a_custom_gradient_reads_is_watched(rule):
+    settings = {}
+    if rule == "vjp":
+        reverse = jax.custom_vjp(lambda x: x)
+        reverse.defvjp(lambda x: (x, None), lambda _, grad: (-settings["strength"] * grad,))
+    else:
+        reverse = jax.custom_jvp(lambda x: x)
+        reverse.defjvp(lambda xs, tangents: (xs[0], -settings["strength"] * tangents[0]))
+    model = wrap(lambda x: reverse(x))
+    for settings["strength"] in (1.0, 2.0):
+        assert_array_equal(step(model, X)[1], np.full_like(X, -settings["strength"]))
+
+
+def test_an_embedded_model_in_a_closure_is_followed():
+    inner = cg.Linear(2, n_in=3)
+    f = cg.embed(inner, "jax")
+    model = wrap(lambda x: f(f.params, x))
+    with pytest.warns(cg.CrossgradWarning, match="runs eagerly"):
+        for _ in range(5):
+            inner.set_params({name: value + 1 for name, value in inner.get_params().items()})
+            assert_allclose(model.predict(X), inner.predict(X), 1e-5)
+
+
+def test_a_translated_model_in_a_closure_is_followed():
+    f = cg.translate(cg.Linear(2, n_in=3), "jax", X)
+    model = wrap(lambda x: f(f.params, x))
+    for _ in range(2):
+        f.params = {name: value + 1 for name, value in f.params.items()}
+        assert_allclose(model.predict(X), f(f.params, X), 1e-5)

@@ -264,3 +264,19 @@ def test_each_way_to_draw_and_a_saved_custom_gradient_translate():
 def test_an_export_translates():
     model = cg.wrap(exported(keras_network("keras")))
     assert_same(cg.translate(model, "torch", X[:5]), "torch", model, X, train=True)
+
+
+def test_is_training_takes_the_mode_too(tmp_path):
+    class Doubler(tf.Module):
+        @tf.function
+        def __call__(self, x, is_training=False):
+            return 2 * x if is_training else x
+
+    module, ones = Doubler(), np.ones((2, 3), "f")
+    for mode in (True, False):
+        module.__call__.get_concrete_function(tf.TensorSpec([None, 3]), mode)
+    tf.saved_model.save(module, tmp_path)
+    for native in (module, tf.saved_model.load(tmp_path)):
+        model = cg.wrap(native)
+        assert (model.begin_update(ones)[0] == 2).all()
+        assert (model.predict(ones) == 1).all()

@@ -30,9 +30,26 @@ from .keys import KeyStream, StreamData
 Arrays = dict[str, Any]
 
 _MAX_PROGRAMS = 64
+# What matters of an embedded or translated function, for a model that calls one.
+_WATCHED_IN_FUNCTIONS = {"Embedded": ("_weights_read_by_traces",), "Translated": ("_params", "_state")}
+
+
+def _is_bookkeeping(owner: Any, name: str) -> bool:
+    kind = type(owner)
+    watched = (
+        _WATCHED_IN_FUNCTIONS.get(kind.__name__) if kind.__module__.startswith("crossgrad_jax.") else None
+    )
+    return watched is not None and name not in watched
+
+
 _REACH = Reach(
     libraries=("jax", "jaxlib", "flax", "equinox", "haiku", "optax"),
-    entered=("flax.Module", "flax.Pytree", "flax.Variable", "equinox.Module", "crossgrad_jax.Variable"),
+    entered=(
+        *("flax.Module", "flax.Pytree", "flax.Variable", "equinox.Module"),
+        *("jax.custom_vjp", "jax.custom_jvp"),
+        *("crossgrad_jax.Variable", "crossgrad_jax.PureFunction"),
+    ),
+    is_bookkeeping=_is_bookkeeping,
 )
 _KEY_NAMES = ("key", "rng")
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import jax
 from crossgrad import ArgumentTypeError
 from crossgrad.plugin import Compile, type_name
 
+from .._compat.haiku import original_function
 from .base import Arrays, Requests
 from .function import StatefulHandle
 
@@ -36,6 +38,10 @@ class HaikuHandle(StatefulHandle):
         self._takes_rng = _takes_rng(transformed, n_variables)
         own_parameters = functools.partial(transformed.apply, *[None] * (n_variables + self._takes_rng))
         requests = Requests(own_parameters)
+        if math.inf in requests.positions.values():
+            # The signature of `apply` shows what `functools.partial` has bound as keyword-only parameters.
+            unbound = Requests(original_function(transformed)).positions
+            requests.positions = {name: at for name, at in requests.positions.items() if name in unbound}
         self._asks_for_key = requests.wants_key
         requests.wants_key |= self._takes_rng
         super().__init__(transformed, params, state or {}, compile, requests)

@@ -16,6 +16,7 @@ from .linen_modes import flags_of, in_mode
 from .linen_needs import Needs
 
 _ADVICE = "Pass all that its `init` returns: cg.wrap(module, params=module.init(key, X))"
+_UPDATED_BY_GRADIENT = "_overwrite_with_gradient"
 
 
 class LinenHandle(StatefulHandle):
@@ -45,6 +46,11 @@ class LinenHandle(StatefulHandle):
         # Flax refuses a flag that is both a field and an argument.
         set_flags = {name for name, value in flags_of(module).items() if value is not None}
         kwargs = {name: value for name, value in filled.items() if name not in set_flags} | kwargs
+        if train and _UPDATED_BY_GRADIENT in state:
+            raise NotSupportedError(
+                f"the collection {_UPDATED_BY_GRADIENT!r}, which holds the scales of float8 layers, is "
+                "updated through its gradient, and state has none. Such a module can only predict."
+            )
         needs = self._needs[train]
         while True:
             # A stream's key depends on its name alone, and not on when it was found to be needed.

@@ -35,6 +35,7 @@ class Embedded(PureFunction):
         self._specs = self._weights | self._state
         # The weight that each possible offset belongs to.
         self._weight_of = {offset_name(name): name for name in self._weights}
+        self._weights_read_by_traces = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Embedded, (self._guest,)
@@ -93,6 +94,9 @@ class Embedded(PureFunction):
         self._guest.constrain(offsets)
 
     def _adopt(self, arrays: dict[str, NDArray]) -> Arrays:
+        # A trace freezes these copies. The count tells a wrapped function not to keep such a trace.
+        if arrays and isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer):
+            self._weights_read_by_traces += 1
         return dict(zip(arrays, self._guest.adopt(list(arrays.values()), None), strict=True))
 
     def __call__(self, params: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -21,7 +21,7 @@ from .._parts import Parts
 
 _REACH = Reach(
     libraries=("keras", NAME, "jaxlib"),
-    entered={f"keras.{name}" for name in HOLDERS_OF_SETTINGS},
+    entered={"jax.custom_vjp", "jax.custom_jvp", *(f"keras.{name}" for name in HOLDERS_OF_SETTINGS)},
     is_bookkeeping=is_bookkeeping,
 )
 

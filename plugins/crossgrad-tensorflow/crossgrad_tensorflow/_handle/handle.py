@@ -1,6 +1,5 @@
 """A wrapped layer, module or function, and what is cached for it."""
 
-import inspect
 import math
 import weakref
 from typing import Any
@@ -16,6 +15,7 @@ from crossgrad.plugin import (
     Handle,
     Placement,
     PythonParts,
+    Requests,
     TraceGuard,
     Variables,
 )
@@ -29,7 +29,7 @@ from .._compat.variables import storage_of
 from .parts import Parts, is_layer, is_loaded
 from .reach import REACH
 from .saved_draws import Redrawing, SeededDraws
-from .saved_model import SavedCall
+from .saved_model import MODE_NAMES, SavedCall
 from .stateful import StatefulFunction
 
 GENERATOR_NAME = "crossgrad"
@@ -41,27 +41,16 @@ def _make_variable(tensor: tf.Tensor) -> tf.Variable:
         return tf.Variable(tensor, trainable=is_differentiable(tensor))
 
 
-def _training_position(native: Any) -> float | None:
-    """Return how many arguments come before `training`, or None if the model does not take it.
+def _mode_positions(native: Any) -> dict[str, float]:
+    """Return the parameters that take the mode, each with how many arguments come before it.
 
-    The result is infinite if it can only be passed by keyword.
+    That is infinite if it can only be passed by keyword.
     """
     if is_layer(native):
-        function = native.call
-    elif isinstance(native, tf.Module):
-        function = native.__call__
-    else:
-        function = native
-    try:
-        parameters = inspect.signature(function).parameters
-    except (TypeError, ValueError):
-        parameters = inspect.Signature().parameters
-    if "training" not in parameters:
         # Every Keras layer accepts it, and hands it on to its sublayers.
-        return math.inf if is_layer(native) else None
-    if parameters["training"].kind is inspect.Parameter.KEYWORD_ONLY:
-        return math.inf
-    return list(parameters).index("training")
+        return {"training": Requests(native.call).positions.get("training", math.inf)}
+    positions = Requests(native.__call__ if isinstance(native, tf.Module) else native).positions
+    return {name: positions[name] for name in MODE_NAMES if name in positions}
 
 
 def _has_run_natively(native: Any) -> bool:
@@ -105,7 +94,7 @@ class TensorFlowHandle(Handle):
         self.saved_call = SavedCall(native) if is_loaded(native) and params is None else None
         self.compile = compile
         self.traces_passes = compile is not False
-        self.training_position = _training_position(self.saved_call.function if self.saved_call else native)
+        self.mode_positions = _mode_positions(self.saved_call.function if self.saved_call else native)
         self.traces: BoundedCache[Any, Any] = BoundedCache(MAX_CACHED_TRACES)
         self.derivatives: BoundedCache[Any, Any] = BoundedCache(2 * MAX_CACHED_TRACES)
         self.guard = TraceGuard(REACH, self._python_parts, insists=compile is True)

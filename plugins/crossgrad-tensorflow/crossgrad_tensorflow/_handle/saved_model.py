@@ -10,6 +10,8 @@ from crossgrad import ArgumentError, NotSupportedError
 
 from .._compat import loaded
 
+# The parameters that take the mode: Keras's name, and Sonnet's.
+MODE_NAMES = ("training", "is_training")
 # Keras 2 saves this beside `__call__`. It also returns the activity losses and those of `add_loss`.
 _WITH_LOSSES = "call_and_return_all_conditional_losses"
 
@@ -69,7 +71,8 @@ class SavedCall:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if loaded.is_signature(self.function):
             return self._call_signature(args, kwargs)
-        self._require_saved_mode(kwargs.get("training"))
+        for name in MODE_NAMES:
+            self._require_saved_mode(name, kwargs.get(name))
         output = self.function(*args, **kwargs)
         if self._returns_losses:
             output, losses = output
@@ -88,13 +91,13 @@ class SavedCall:
         # A signature always returns a dict, which the next layer of a chain would not take.
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
-    def _require_saved_mode(self, training: Any) -> None:
+    def _require_saved_mode(self, name: str, training: Any) -> None:
         if not isinstance(training, bool):
             return
         signature = inspect.signature(self.function)
-        modes = [signature.bind(*args, **kwargs).arguments.get("training") for args, kwargs in self._calls]
+        modes = [signature.bind(*args, **kwargs).arguments.get(name) for args, kwargs in self._calls]
         if all(isinstance(mode, bool) and mode != training for mode in modes):
             raise NotSupportedError(
-                f"it was saved only for training={not training}. Save it with a trace of each mode, or run "
-                f"it in that mode by passing cg.ArgsKwargs((X,), {{'training': {not training}}})."
+                f"it was saved only for {name}={not training}. Save it with a trace of each mode, or run "
+                f"it in that mode by passing cg.ArgsKwargs((X,), {{{name!r}: {not training}}})."
             )

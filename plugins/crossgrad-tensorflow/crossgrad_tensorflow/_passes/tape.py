@@ -47,8 +47,8 @@ def _call(handle: TensorFlowHandle, inputs: Sequence[tf.Tensor], request: Reques
     if handle.stateful is not None:
         params, *args = (None, *args) if handle.params is None else args
         return handle.stateful(params, args, kwargs, train=request.train)
-    if handle.training_position is not None and len(args) <= handle.training_position:
-        kwargs = {"training": request.train, **kwargs}
+    modes = {name: request.train for name, position in handle.mode_positions.items() if len(args) <= position}
+    kwargs = {**modes, **kwargs}
     model, parts = handle.saved_call or handle.native, handle.parts()
     with contextlib.ExitStack() as stack:
         if parts.saved_models:

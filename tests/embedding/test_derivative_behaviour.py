@@ -98,6 +98,47 @@ def test_every_order_sees_the_same_masks(host, guest, uses):
     assert_allclose(second, 2 * mask**2, rtol=1e-5)
 
 
+def always_dropping():
+    """Return a guest that draws in inference too. The offset hides other masks from a look at the output."""
+    import torch
+
+    return cg.wrap(lambda x: 1e4 + torch.nn.functional.dropout(x, 0.5), framework="torch")
+
+
+@pytest.mark.parametrize(("host", "guest"), every_pair(["torch"]))
+def test_a_derivative_sees_the_masks_of_an_inference_pass(host, guest):
+    layer, x = cg.embed(always_dropping(), host), cg.convert(np.ones(64, "f"), host)
+    if host == "torch":
+        import torch
+
+        y, tangent = torch.func.jvp(layer.eval(), (x,), (x,))
+    elif host == "jax":
+        import jax
+
+        y, tangent = jax.jvp(lambda x: layer({}, x), [x], [x])
+    else:
+        import tensorflow as tf
+
+        with tf.autodiff.ForwardAccumulator(x, x) as accumulator:
+            y = layer(x)
+        tangent = accumulator.jvp(y)
+    assert_allclose(tangent, y - 1e4)
+
+
+@pytest.mark.needs("torch")
+def test_masks_in_eval_mode_under_vmap_are_right_or_refused():
+    import torch
+
+    layer, ones = cg.embed(always_dropping(), "torch").eval(), torch.ones(8, 64, requires_grad=True)
+    for randomness in ("error", "same"):
+        with pytest.raises(cg.NotSupportedError, match="in eval mode"):
+            torch.vmap(layer, randomness=randomness)(ones)
+    y = torch.vmap(layer, randomness="different")(ones)
+    assert torch.equal(torch.autograd.grad(y.sum(), ones, retain_graph=True)[0], y - 1e4)
+    with pytest.raises(cg.StateError, match="draws random numbers in inference"):
+        y.sum().backward()  # only the last few examples' random states are left
+
+
 @pytest.mark.parametrize(("host", "guest"), every_pair(HOSTS))
 def test_running_statistics_move_once(host, guest):
     model = batch_norm(guest)

@@ -62,10 +62,11 @@ class Call:
         hid_draws: Whether the guest draws numbers that `seed` does not decide.
         seeds_all: Whether `seed` decides the draws of the host's own framework too, despite `foreign_only`.
         is_differentiated: Whether derivatives beyond one backward pass may follow.
+        has_lost_draws: Whether it stands in for a pass whose random state is gone, and so must not draw.
     """
 
     output_structure: Structure
-    seeds_all = is_differentiated = False
+    seeds_all = is_differentiated = has_lost_draws = False
 
     def __init__(
         self,
@@ -120,7 +121,7 @@ class Call:
 
     def run(self, inputs: Sequence[Any], record: bool, keep_state: bool) -> list[Portable]:
         """Run the forward pass. Called once, by `Guest.forward`."""
-        if self.wanted and self.train:
+        if self.wanted:  # some models draw in inference too
             unseeded = [layer for layer in self._layers.prefixes if not self._is_seeded(layer)]
             self._random_before = RandomSnapshot(unseeded)
         flat_pass, outputs = self._forward(inputs, self.wanted if record else None)
@@ -221,9 +222,23 @@ class Call:
         """
         if values is None and self._is_stale():
             self._require_weights_back()
-        with self._on_copies(values), self._layers.keeping_random_state():
-            self._random_before.restore()
+        with self._on_copies(values), self._with_first_draws():
             return self._with_seed(function)
+
+    @contextlib.contextmanager
+    def _with_first_draws(self) -> Iterator[None]:
+        now = RandomSnapshot(self._layers.prefixes)
+        try:
+            self._random_before.restore()
+            yield
+            if self.has_lost_draws and now.has_moved():
+                raise StateError(
+                    f"the embedded {self.guest.name!r} draws random numbers in inference, where it takes no "
+                    "seed, and those of an earlier call are needed again for this gradient. Call it in "
+                    "training mode, or draw the numbers in the host."
+                )
+        finally:
+            now.restore()
 
     def witness(self) -> NDArray | None:
         """Return a few elements of the model's outputs, or None if none were kept."""
@@ -248,8 +263,7 @@ class Call:
                 yield
 
     def _replay(self, grads: Sequence[Any], inputs: Sequence[Any]) -> Gradients:
-        with self._layers.keeping_random_state():
-            self._random_before.restore()
+        with self._with_first_draws():
             flat_pass, outputs = self._forward(inputs, self.wanted)
             expected = self._output_samples
             if expected is not None and not all(map(equal_to_rounding, expected, samples_of(outputs))):

@@ -434,14 +434,18 @@ class Guest:
             for link in self._links
         }
 
-    def refusing_draws(self, message: str, *, foreign_only: bool = False) -> AbstractContextManager[None]:
+    def refusing_draws(
+        self, message: str, *, foreign_only: bool = False, hidden_too: bool = True
+    ) -> AbstractContextManager[None]:
         """Return a block that raises with this message if the guest draws random numbers in it.
 
         It is for an inference pass that the host runs twice, as checkpointing does, since that has no seed.
-        With `foreign_only`, layers of the host's own framework may draw.
+        With `foreign_only`, layers of the host's own framework may draw. With `hidden_too`, it also raises
+        for a layer that has ever drawn in a way that no seed decides.
         """
         exempt = self.host if foreign_only else None
-        return refusing_draws([layer for _, layer in self.layers if layer.framework.name != exempt], message)
+        watched = [layer for _, layer in self.layers if layer.framework.name != exempt]
+        return refusing_draws(watched, message, hidden_too=hidden_too)
 
     def _run_seeded_on_demand(
         self, run: Callable[[int], tuple[list[Portable], Call]], take_seed: Callable[[], int]

@@ -96,14 +96,14 @@ def holding_generators(layers: Iterable[WrappedLayer]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def refusing_draws(layers: Sequence[WrappedLayer], message: str) -> Iterator[None]:
+def refusing_draws(layers: Sequence[WrappedLayer], message: str, *, hidden_too: bool) -> Iterator[None]:
     """Raise after a block in which any of the layers has drawn random numbers."""
     with holding_generators(layers):
         before = RandomSnapshot(layers)
         yield
         has_drawn = before.has_moved()
         # Draws that move no generator show only when a layer refuses a seed.
-        trial = Seeding(layers, 0, observe=True)
+        trial = Seeding(layers if hidden_too else (), 0, observe=True)
         trial.run(lambda: None)
     if has_drawn or trial.hid_draws:
         raise NotSupportedError(message)

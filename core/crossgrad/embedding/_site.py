@@ -202,7 +202,11 @@ class Site:
 
     def call_for(self, token: int, seed: int | None) -> Call:
         """Return the call that `forward` gave a token for, or one that can replay it."""
-        return self._waiting.get(token) or self._finished.get(token) or self._forgotten(seed)
+        call = self._waiting.get(token) or self._finished.get(token)
+        if call is None:
+            call = self._forgotten(seed)
+            call.has_lost_draws = not self.train and token != NO_TOKEN
+        return call
 
     def _forgotten(self, seed: int | None) -> Call:
         """Return a call to replay, in place of one that is no longer kept."""

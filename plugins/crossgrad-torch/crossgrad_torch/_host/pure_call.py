@@ -1,5 +1,6 @@
 """A call on weights that are not the layer's own tensors, as under `torch.func` or in meta-learning."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -22,14 +23,16 @@ class _Pass(Operation):
 
     Attributes:
         count: How many operands the function has.
+        must_not_draw: Whether draws would differ between examples, against what `vmap` was told.
     """
 
     host_call: HostCall
     site: Site
     count: int
+    must_not_draw: bool
 
     def evaluate(self, arrays: Sequence[Any]) -> list[torch.Tensor | None]:
-        with self.host_call.watching_draws():
+        with self.host_call.watching_draws(), self._watching_examples():
             *results, receipt = self.function(arrays[: self.count])
         buffers, returned = arrays[self.count :], self.site.returned
         if len(returned) > len(buffers):
@@ -42,6 +45,15 @@ class _Pass(Operation):
         for name, buffer, new in zip(returned, buffers, tensors[output_count:-1], strict=True):
             self._write(name, buffer, new)
         return [*tensors[:output_count], tensors[-1]]
+
+    def _watching_examples(self) -> contextlib.AbstractContextManager[None]:
+        if not self.must_not_draw:
+            return contextlib.nullcontext()
+        return self.guest.refusing_draws(
+            f"the embedded {self.guest.name!r} draws random numbers under vmap in eval mode, where it takes "
+            "no seed. Pass randomness='different' to vmap, or call train().",
+            hidden_too=False,
+        )
 
     def _write(self, name: str, buffer: torch.Tensor, new: torch.Tensor) -> None:
         if new.shape != buffer.shape:
@@ -86,7 +98,16 @@ def run_purely(
     # The buffers are about to move, and a derivative starts from what they hold now.
     operands = [*inputs, *weights, *(buffer.clone() for buffer in state.values()), seed]
     function = GuestFunction.of_site(site, specs, seed_of=int)
-    operation = _Pass(guest, function, constants, host_call=call, site=site, count=len(operands))
+    must_not_draw = not call.train and bool(randomness - {"different"})
+    operation = _Pass(
+        guest,
+        function,
+        constants,
+        host_call=call,
+        site=site,
+        count=len(operands),
+        must_not_draw=must_not_draw,
+    )
     *outputs, _ = operation.apply([*operands, *(x.detach() for x in state.values() if call.train)])
 
     with outside_transforms():

@@ -143,25 +143,29 @@ class GuestCall:
 
         def backward(grads: list[Any]) -> list[Any]:
             if not tf.executing_eagerly():  # `tape.jacobian` traces the backward pass of an eager call
-                return self._trace_eager_backward(backward, grads, [*inputs_watched, *self.trained])
+                return self._trace_eager_backward(
+                    operation, backward, grads, [*inputs_watched, *self.trained]
+                )
             with guest.lock:
                 return self._gradient_tensors(*call.backward(grads, self.inputs, values), self.sources)
 
         if wanted is not None:
             function = GuestFunction.of_call(guest, call, self.names, live=False)
             able = [*map(is_differentiable, self.inputs), *self.trained]
-            outputs = Operation(guest, function, self.sources, able).attach(outputs, backward)
+            operation = Operation(guest, function, self.sources, able)
+            outputs = operation.attach(outputs, backward)
         return outputs, call.output_structure, [new_state[name] for name in self.moved]
 
-    def _trace_eager_backward(self, backward: Backward, grads: list[Any], asked: list[bool]) -> list[Any]:
+    def _trace_eager_backward(
+        self, operation: Operation, backward: Backward, grads: list[Any], asked: list[bool]
+    ) -> list[Any]:
         """Put an eager backward pass into the current graph. `asked` flags the sources that get gradients."""
         given = [grad is not None for grad in grads]
 
         def run(*tensors: tf.Tensor) -> Tensors:
-            return _filled(backward(spread(tensors, given)), self.sources, asked)
+            return _filled(backward(spread(tensors[len(self.sources) :], given)), self.sources, asked)
 
-        operands = list(compress(grads, given))
-        return spread(callback(self.guest, run, operands, like=list(compress(self.sources, asked))), asked)
+        return operation.backward_callback(run, grads, asked)
 
     # In a graph
 
@@ -204,6 +208,14 @@ class GuestCall:
             arrays = [np.array(token, np.int64), advance, *outputs, *(new_state[name] for name in self.moved)]
             return guest.adopt(arrays, device=None)
 
+        asked = [*map(is_differentiable, self.inputs), *self.trained]
+
+        def gradient_of_copy(operands: Tensors, results: Tensors, grads: list[Any]) -> list[Any]:
+            self._keep_residuals(site, asked)
+            its_key, *sources = operands
+            found = operation.gradients_at([*sources, its_key, results[0]], grads[2 : 2 + len(output_specs)])
+            return [None, *found[: len(sources)]]
+
         key = next_key(self.generator)
         state = [self.values[self.names.index(name)] for name in self.moved]
         # The token tells the backward callback which forward call's residuals to use.
@@ -212,22 +224,22 @@ class GuestCall:
             forward,
             [key, *self.sources],
             like=[_TOKEN, key, *output_specs, *state],
+            gradient=gradient_of_copy,
             may_assign=self.variables,
         )
         if self.train:
             self.generator.state.assign_add(advance)
         outputs, new_state = results[: len(output_specs)], results[len(output_specs) :]
-        asked = [*map(is_differentiable, self.inputs), *self.trained]
+        variables = {name: _spec_of(value) for name, value in zip(self.names, self.values, strict=True)}
+        function = GuestFunction.of_site(site, variables, seed_of).with_receipt(len(self.sources) + 1)
+        operation = Operation(guest, function, [*self.sources, key, token], [*asked, False, False])
 
         def backward(grads: list[Any]) -> list[Any]:
-            return self._trace_backward(site, [token, key], grads, asked)
+            return self._trace_backward(site, operation, grads, asked)
 
         if self.is_pushed:  # the forward callback must keep what a replay starts from
             site.wanted = Wanted(inputs=(False,) * n_inputs, weights=False)
         if any(asked) or self.is_pushed:
-            variables = {name: _spec_of(value) for name, value in zip(self.names, self.values, strict=True)}
-            function = GuestFunction.of_site(site, variables, seed_of).with_receipt(len(self.sources) + 1)
-            operation = Operation(guest, function, [*self.sources, key, token], [*asked, False, False])
             outputs = operation.attach(outputs, backward)
         return outputs, site.output_structure, new_state
 
@@ -241,30 +253,32 @@ class GuestCall:
         self.trained = [trained and name not in left_out for name, trained in pairs]
         return left_out
 
+    def _keep_residuals(self, site: Site, asked: list[bool]) -> None:
+        """Only a backward pass shows that the forward callback must keep them. It has not run yet."""
+        with self.guest.lock:
+            site.wanted = Wanted(inputs=tuple(asked[: len(self.inputs)]), weights=any(self.trained))
+
     def _trace_backward(
-        self, site: Site, of_forward: Tensors, grads: list[Any], asked: list[bool]
+        self, site: Site, operation: Operation, grads: list[Any], asked: list[bool]
     ) -> list[Any]:
         """Add the backward pass of a traced call. `asked` flags the sources that get gradients."""
         n_inputs, n_sources = len(self.inputs), len(self.sources)
-        # Only now is it known that the forward callback must keep residuals. It has not run yet.
-        with self.guest.lock:
-            site.wanted = Wanted(inputs=tuple(asked[:n_inputs]), weights=any(self.trained))
+        self._keep_residuals(site, asked)
         given = [grad is not None for grad in grads]
 
-        def run(token: tf.Tensor, key: tf.Tensor, *tensors: tf.Tensor) -> Tensors:
-            sources, output_grads = list(tensors[:n_sources]), spread(tensors[n_sources:], given)
+        def run(*tensors: tf.Tensor) -> Tensors:
+            key, token, *rest = tensors[n_sources:]
+            sources, output_grads = list(tensors[:n_sources]), spread(rest, given)
             values = dict(zip(self.names, sources[n_inputs:], strict=True))
             seed = seed_of(key) if self.train else None
             found = site.backward(int(token), output_grads, sources[:n_inputs], values, seed)
             return _filled(self._gradient_tensors(*found, sources), sources, asked)
 
-        operands = [*of_forward, *self.sources, *compress(grads, given)]
         # The backward pass gives the layer any state that has moved since the forward pass.
         # The gradient of a loop has a graph of its own, which cannot capture variables.
-        is_same_graph = tf.compat.v1.get_default_graph() is of_forward[0].graph
+        is_same_graph = tf.compat.v1.get_default_graph() is operation.operands[-1].graph
         state = [each for each in self.variables if is_same_graph and isinstance(each, GuestState)]
-        like = list(compress(self.sources, asked))
-        return spread(callback(self.guest, run, operands, like=like, may_assign=state), asked)
+        return operation.backward_callback(run, grads, asked, may_assign=state)
 
 
 def _spec_of(tensor: tf.Tensor) -> Spec:

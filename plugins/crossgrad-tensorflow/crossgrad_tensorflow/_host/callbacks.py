@@ -1,6 +1,7 @@
 """Python callbacks through which a graph reaches an embedded model."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,11 +11,15 @@ import tensorflow as tf
 from crossgrad.embedding import Guest
 
 from .._compat.devices import CPU
-from .._compat.hosting import order_accesses_after
+from .._compat.hosting import order_accesses_after, stop_recording
 from .._compat.variables import storage_of
 from .._handle.handle import TensorFlowHandle
 
 Tensors = list[tf.Tensor]
+# Takes a callback's operands, its results and their gradients, and gives each operand's, or None.
+Gradient = Callable[[Tensors, Tensors, list[Any]], list[Any]]
+
+_GRADIENT_NAMES = map("CrossgradCallback{}".format, itertools.count())
 
 
 @contextlib.contextmanager
@@ -35,12 +40,21 @@ def untraced(guest: Guest) -> Iterator[None]:
                 handle.traces_passes = setting
 
 
+def _overriding(gradient: Gradient | None) -> contextlib.AbstractContextManager[object]:
+    if gradient is None:
+        return contextlib.nullcontext()
+    name = next(_GRADIENT_NAMES)
+    tf.RegisterGradient(name)(lambda copy, *grads: gradient(list(copy.inputs), copy.outputs, list(grads)))
+    return tf.compat.v1.get_default_graph().gradient_override_map({"EagerPyFunc": name})
+
+
 def callback(
     guest: Guest,
     function: Callable[..., Sequence[Any]],
     operands: Tensors,
     *,
     like: Sequence[Any],
+    gradient: Gradient | None = None,
     may_assign: Iterable[keras.Variable] = (),
 ) -> Tensors:
     """Call a function of eager tensors from the graph. They share the graph's buffers.
@@ -50,6 +64,8 @@ def callback(
         function: It returns at least one result.
         operands: Its arguments.
         like: Objects with the shapes and dtypes of its results.
+        gradient: Serves the copies that `tf.vectorized_map` and `tape.jacobian` make of the operation, which
+            lose any `tf.custom_gradient`. It must use no tensors but its arguments.
         may_assign: The variables that the core may write to meanwhile. The graph's later uses of them wait.
     """
 
@@ -57,8 +73,9 @@ def callback(
         with untraced(guest):
             return function(*tensors)
 
-    operands = [tf.stop_gradient(x) for x in operands]
-    with tf.device(CPU):
+    if gradient is None:
+        operands = [tf.stop_gradient(x) for x in operands]
+    with _overriding(gradient), stop_recording(), tf.device(CPU):
         results: Tensors = tf.py_function(run, operands, [each.dtype for each in like])
     for result, each in zip(results, like, strict=True):
         result.set_shape(each.shape)

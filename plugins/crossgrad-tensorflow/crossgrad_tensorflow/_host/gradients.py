@@ -97,6 +97,37 @@ class Operation:
             operands = list(map(tf.identity, operands))
         return Operation(self.guest, function, operands, [*self.able, *[True] * len(added)])
 
+    def gradients_at(self, operands: Tensors, grads: Sequence[Any]) -> list[Any]:
+        """Return the gradients of the same function on other operands, in a graph."""
+        dense = [None if grad is None else tf.convert_to_tensor(grad) for grad in grads]
+        given = [grad if grad is not None and is_differentiable(grad) else None for grad in dense]
+        sources = list(compress(range(len(operands)), self.able))
+        return dataclasses.replace(self, operands=operands)._gradients(sources, given, None)
+
+    def backward_callback(
+        self,
+        run: Callable[..., Tensors],
+        grads: list[Any],
+        asked: Sequence[bool],
+        may_assign: Sequence[Any] = (),
+    ) -> list[Any]:
+        """Add a quicker backward pass to the graph, for the operands that `asked` flags.
+
+        `run` takes the operands, and then the gradients that are not None.
+        """
+        targets = [position for position, grad in enumerate(grads) if grad is not None]
+        function = self.function.reverse(list(compress(range(len(asked)), asked)), targets)
+        backward = self._then(function, [grads[target] for target in targets])
+        results = callback(
+            self.guest,
+            run,
+            backward.operands,
+            like=list(compress(self.operands, asked)),
+            gradient=lambda operands, _, grads: backward.gradients_at(operands, grads),
+            may_assign=may_assign,
+        )
+        return spread(results, asked)
+
     def _gradients(self, sources: list[int], grads: list[Any], first_order: Backward | None) -> list[Any]:
         targets = [position for position, grad in enumerate(grads) if grad is not None]
         found: dict[int, Any] = {}
@@ -127,12 +158,17 @@ class Operation:
         except NotSupportedError as error:
             return _failing_if_run(error, like)
 
+        count = len(self.operands)
+
         def run_filled(*tensors: tf.Tensor) -> Tensors:
-            count = len(self.operands)
             triples = zip(run(*tensors[:count]), tensors[count:], like, strict=True)
             return [tf.zeros(shape, x.dtype) if y is None else y for y, shape, x in triples]
 
-        return callback(self.guest, run_filled, [*self.operands, *map(tf.shape, like)], like=like)
+        def gradient(tensors: Tensors, _: Tensors, grads: list[Any]) -> list[Any]:
+            return [*self.gradients_at(tensors[:count], grads), *[None] * len(like)]
+
+        operands = [*self.operands, *map(tf.shape, like)]
+        return callback(self.guest, run_filled, operands, like=like, gradient=gradient)
 
 
 def _with_gradient(results: Tensors, operands: Tensors, gradient: Callable[..., list[Any]]) -> Tensors:

@@ -19,7 +19,7 @@ from .._models.model import Internals
 from .._training.interrupts import delays_interrupts
 from .._training.layer import WrappedLayer
 from .._training.layer_set import ByLayer
-from .._training.snapshots import RandomSnapshot, differing, read_variables
+from .._training.snapshots import RandomSnapshot, Snapshot, differing, read_variables
 from ._loan import Loan
 from ._own_losses import OwnLosses
 from ._seeding import Seeding, holding_generators
@@ -131,9 +131,16 @@ class Call:
             self._output_samples = samples_of(outputs)
             self._is_sampled_whole = all(type(y) is np.ndarray for y in outputs)
             self._recorded = flat_pass if record else None
-            for snapshot in flat_pass.run.state_before if keep_state else ():
-                self.replay_from(snapshot.layer, snapshot.values)
+        if keep_state and flat_pass.run.state_before:
+            self._share_state_before(flat_pass.run.state_before)
         return outputs
+
+    def _share_state_before(self, snapshots: Sequence[Snapshot]) -> None:
+        """An inference pass keeps no copy of the state, so it is given one by the pass that moves it."""
+        inferences = [call for call in list(self.guest.waiting) if not call.train]
+        for call in [self, *inferences] if self.wanted else inferences:
+            for snapshot in snapshots:
+                call.replay_from(snapshot.layer, snapshot.values)
 
     def replay_from(self, layer: WrappedLayer, values: Mapping[str, Portable]) -> None:
         """Note what some variables held when the pass began. The first note of each counts."""

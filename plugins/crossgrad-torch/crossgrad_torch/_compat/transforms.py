@@ -19,11 +19,12 @@ def _find(name: str) -> Any:
     return private_api(torch, name, "run an embedded model under torch.func or vectorize=True")
 
 
-# Every call asks these three. Should one be missing, the answer is no, and torch refuses the call itself.
+# Every call asks these. Should one be missing, the answer is no, so that plain calls still work.
 _functorch = getattr(torch._C, "_functorch", None)
 are_transforms_active: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", bool)
 is_wrapped: Callable[[Tensor], bool] = getattr(_functorch, "is_functorch_wrapped_tensor", lambda _: False)
 _is_batched_the_old_way = getattr(_functorch, "is_legacy_batchedtensor", lambda _: False)
+_count_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", int)
 
 
 def outside_transforms() -> contextlib.AbstractContextManager[Any]:
@@ -31,10 +32,24 @@ def outside_transforms() -> contextlib.AbstractContextManager[Any]:
     return _find("torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack")()
 
 
+def _interpreters() -> list[Any]:
+    return _find("torch._functorch.pyfunctorch.retrieve_all_functorch_interpreters")()
+
+
 def vmap_randomness() -> set[str]:
     """Return the `randomness` argument of each `vmap` that is running."""
-    interpreters = _find("torch._functorch.pyfunctorch.retrieve_all_functorch_interpreters")()
-    return {each.randomness() for each in interpreters if hasattr(each, "randomness")}
+    return {each.randomness() for each in _interpreters() if hasattr(each, "randomness")}
+
+
+def is_functionalizing() -> bool:
+    return any(each.key().name == "Functionalize" for each in _interpreters())
+
+
+def is_making_fx() -> bool:
+    """Return whether `make_fx` is recording operations, as it does for `torch.func.linearize`."""
+    if not _count_dispatch_modes():
+        return False
+    return _find("torch._C._get_dispatch_mode")(_find("torch._C._TorchDispatchModeKey").PROXY) is not None
 
 
 def is_followed(tensor: Tensor) -> bool:

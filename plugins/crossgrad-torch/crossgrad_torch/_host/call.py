@@ -17,7 +17,7 @@ from .. import _compat
 from .._arrays import device_name, to_numpy_dtype
 from .._compat.transforms import are_transforms_active, old_batch_positions, outside_transforms
 from .._sparse import to_sparse_rows
-from .operation import Operation, keep, kept, likes_of
+from .operation import Operation, keep, kept, likes_of, refuse_make_fx
 from .store import is_distributed
 
 # It is never entered, and serves only to ask whether a backward pass is running.
@@ -83,6 +83,7 @@ class HostCall:
         self.wanted: Wanted | None = None
 
     def run(self, args: Any, kwargs: Any, weights: list[torch.Tensor]) -> Any:
+        refuse_make_fx(self.guest)
         inputs, self.structure = self.guest.flatten(args, kwargs)
         self.device = device_of_call([*inputs, *weights])
         arrays = [*_safe_from_fsdp(inputs), *weights]
@@ -174,6 +175,7 @@ class _FirstOrder(torch.autograd.Function):
     def backward(ctx: Any, *output_grads: Any) -> tuple[Any, ...]:
         host_call = ctx.host_call
         call, guest = host_call.call, host_call.guest
+        refuse_make_fx(guest)
         if _is_transformed(output_grads):
             operation = host_call.operation()
             # As in a plain backward pass, a weight that is frozen in the guest alone gets no gradient.

@@ -46,6 +46,15 @@ def kept(ctx: Any) -> list[Any]:
     return [unsaved if saved is None else saved for saved, unsaved in pairs]
 
 
+def refuse_make_fx(guest: Guest) -> None:
+    """It would record what the guest gives as a constant."""
+    if transforms.is_making_fx():
+        raise NotSupportedError(
+            f"{guest.name!r} is embedded, and runs in Python, so torch.func.linearize and make_fx cannot "
+            "record it. Use torch.func.jvp, or put cg.translate(layer.model, 'torch', X) in its place."
+        )
+
+
 @dataclasses.dataclass
 class Operation:
     """A function of the guest, and what makes tensors of its results.
@@ -64,6 +73,7 @@ class Operation:
 
     def apply(self, arrays: Sequence[Any]) -> Sequence[Any]:
         """Return the results, as part of whatever graph and transforms there are."""
+        refuse_make_fx(self.guest)
         batched = transforms.old_batch_positions(arrays)
         if not batched:
             return _Node.apply(self, *arrays)  # type: ignore[no-untyped-call]

@@ -12,7 +12,7 @@ from crossgrad.embedding import GuestFunction, Site
 from crossgrad.plugin import Wanted
 
 from .. import _compat
-from .._compat.transforms import is_followed, outside_transforms, vmap_randomness
+from .._compat.transforms import is_followed, is_functionalizing, outside_transforms, vmap_randomness
 from .call import HostCall, device_of_call, next_seed, use_up_seed
 from .operation import Operation, is_inexact
 
@@ -79,6 +79,11 @@ def run_purely(
 ) -> Any:
     """Return the layer's output. The guest runs on copies of these tensors, and only the state moves."""
     guest = call.guest
+    if is_functionalizing():
+        raise NotSupportedError(
+            f"{guest.name!r} is embedded, and torch.func.functionalize takes no custom operation. Put "
+            "cg.translate(layer.model, 'torch', X) in its place."
+        )
     inputs, structure = guest.flatten(args, kwargs)
     call.input_count, randomness = len(inputs), vmap_randomness()
     with outside_transforms():

@@ -237,8 +237,7 @@ def to_device(handle: Handle, device: str) -> bool | None:
 def serialize(handle: Handle) -> Mapping[str, Any] | None:
     """Return the handle's part of a checkpoint: arrays of any framework, by name, not copied.
 
-    Weights and state go under their own names. Loading checks a file against these names,
-    shapes and dtypes.
+    Weights and state go under their own names. Loading checks a file against these names, shapes and dtypes.
 
     Default: the weights and the state.
     """
@@ -267,6 +266,11 @@ def arrange_stored(handle: Handle, stored: Mapping[str, Spec]) -> Any:
 
     Called before a file or folder that crossgrad did not write is loaded into this handle alone.
     """
+
+
+@_hookspec
+def former_names(handle: Handle) -> Any:
+    """Return `FormerNames` if the first release found or named this model's variables otherwise."""
 
 
 @_hookspec

@@ -44,6 +44,7 @@ from ._old_paths import keep_old_paths
 from ._training.arrangement import Arrangement, Conversion
 from ._training.derivative import Derivative, Outcome, Transforms
 from ._training.forks import refuse_after_fork
+from ._training.former_names import FormerNames
 from ._training.function_state import FunctionState, Requests
 from ._training.penalties import counts_now
 from .driver import Driver
@@ -62,6 +63,7 @@ __all__ = [
     "Derivative",
     "DeviceArray",
     "Driver",
+    "FormerNames",
     "FunctionParams",
     "FunctionState",
     "Handle",

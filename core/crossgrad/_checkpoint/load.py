@@ -8,19 +8,21 @@ import warnings
 from typing import Any
 
 from .._kernel.errors import ArgumentTypeError, CheckpointError, CrossgradWarning, StateError, with_context
+from .._training.former_names import warn_of_unstored
 from .._training.layer import WrappedLayer, adapt, function_state_of
 from .._training.layer_set import LayerSet
 from .._training.optimizers import Optimizer
 from .._training.weight_records import WeightRecord
 from .casting import holds_every_value, read_as
 from .container import looks_like_safetensors
-from .manifest import CUSTOM, custom_name
+from .manifest import CURRENT_NAMING, CUSTOM, NAMING, custom_name
 from .match import Pair, bulleted, match, misfit, names
 from .reader import FileSource, Source
 from .resume import Resume
 from .save import Contents, contents_of
 from .threads import both
 from .undo import Readers, Undo, assign
+from .upgrade import Upgrade
 from .writer import pack
 
 
@@ -31,8 +33,10 @@ def load(layers: LayerSet, source: Source, optimizer: Optimizer | None, strict: 
     custom = layers.where(lambda layer: custom_parts[layer])
     plain = layers.where(lambda layer: not custom_parts[layer])
     plain.require_built("load weights")
-    contents = contents_of(plain)
+    upgrade = Upgrade(layers, source)
+    contents = upgrade.rename(contents_of(plain), plain)
     pairs, problems = match(source, contents, claimed)
+    pairs, unlisted = upgrade.split(pairs)
 
     with Undo() as undo:
         before = _prepare(contents, pairs, source, problems if strict else [], undo)
@@ -41,18 +45,21 @@ def load(layers: LayerSet, source: Source, optimizer: Optimizer | None, strict: 
             _deserialize(prefix, layer, source, undo)
         resume = None
         if optimizer is not None:
-            resume = Resume(layers, optimizer, source, _loaded_weights(layers, custom, contents, pairs))
+            loaded = _loaded_weights(layers, custom, contents, pairs, upgrade)
+            resume = Resume(layers, optimizer, source, loaded, upgrade)
             problems += resume.problems
         if problems and strict:
             raise misfit(problems, some_fit=bool(pairs or claimed))
 
         _write(contents, pairs, source, before, undo)
+        upgrade.write_unlisted(unlisted, undo)
         if resume is not None:
             resume.apply(undo)
         source.check_unchanged()
         if problems:  # inside the block, since a filter may turn it into an error
             message = f"Loaded only part of {what}. Left out:{bulleted(problems)}"
             warnings.warn(message, CrossgradWarning, stacklevel=5)
+        warn_of_unstored(what, upgrade.unstored, stacklevel=5)
         if rounded := _rounded(source, pairs):
             message = f"Rounded weights of {what} to the model's narrower dtype: {names(rounded)}"
             warnings.warn(message, CrossgradWarning, stacklevel=5)
@@ -103,7 +110,7 @@ def _write(
 
 
 def _loaded_weights(
-    layers: LayerSet, custom: LayerSet, contents: Contents, pairs: dict[str, Pair]
+    layers: LayerSet, custom: LayerSet, contents: Contents, pairs: dict[str, Pair], upgrade: Upgrade
 ) -> dict[WeightRecord, str]:
     """Return the name under which the file keeps each loaded weight's optimizer state."""
     stored_names = {}
@@ -113,9 +120,9 @@ def _loaded_weights(
             stored_names[entry.record] = pair.stored
     # A weight that a custom layer holds goes by its first name in the whole model.
     held = {record for _, layer in custom for record in layer.records.values()}
-    for name, entry in layers.index().params.items():
-        if entry.record in held:
-            stored_names[entry.record] = name
+    for entry in layers.index().params.values():
+        if entry.record in held and (stored := upgrade.stored_name(entry)) is not None:
+            stored_names[entry.record] = stored
     return stored_names
 
 
@@ -140,7 +147,11 @@ def _custom_data(prefix: str, layer: WrappedLayer, source: Source) -> bytes:
         if alias.startswith(prefix) and first.startswith(prefix)
     }
     arrays = {name.removeprefix(prefix): source.read(name) for name in stored}
-    return pack(arrays, {"layers": [], "aliases": aliases})
+    is_from_first_release = source.manifest is not None and NAMING not in source.manifest
+    return pack(
+        arrays,
+        {"layers": [], "aliases": aliases} | ({} if is_from_first_release else {NAMING: CURRENT_NAMING}),
+    )
 
 
 def _deserialize(prefix: str, layer: WrappedLayer, source: Source, undo: Undo) -> None:
@@ -181,10 +192,15 @@ def _load_inner_checkpoint(prefix: str, layer: WrappedLayer, data: bytes, undo: 
         )
     LayerSet([(prefix, layer)]).require_built("load weights")
     source = FileSource(io.BytesIO(data))
-    contents = contents_of(LayerSet([("", layer)]))
+    alone = LayerSet([("", layer)])
+    upgrade = Upgrade(alone, source)
+    contents = upgrade.rename(contents_of(alone), alone)
     pairs, problems = match(source, contents, claimed=())
+    pairs, unlisted = upgrade.split(pairs)
     before = _prepare(contents, pairs, source, problems, undo)
     _write(contents, pairs, source, before, undo)
+    upgrade.write_unlisted(unlisted, undo)
+    warn_of_unstored(f"the part for {layer.label(prefix)}", upgrade.unstored, stacklevel=7)
 
 
 def _replace_native(layer: WrappedLayer, native: Any, label: str) -> None:

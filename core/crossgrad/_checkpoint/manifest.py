@@ -23,6 +23,10 @@ AVERAGES = RESERVED + "average/"
 NATIVE_OPTIMIZER = RESERVED + "native_optimizer/"
 RANDOM = RESERVED + "random/"
 
+# The first release wrote no such field, and named some models' variables otherwise.
+NAMING = "naming"
+CURRENT_NAMING = 2
+
 Manifest = dict[str, Any]
 
 
@@ -43,6 +47,7 @@ _SCHEMA = {
     "tensors": {str: {"dtype": str, "shape": is_shape, "crc32": str}},
     "aliases": {str: str},
     "layers": [{"prefix": str, "name": str, "framework": str}],
+    "naming?": is_count,
     "training?": {
         "optimizer": str,
         "slots": [str],

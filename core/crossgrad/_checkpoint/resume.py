@@ -19,6 +19,7 @@ from .match import names
 from .reader import Source
 from .save import framework_name
 from .undo import Readers, Undo, adopt
+from .upgrade import Upgrade
 
 _SCALER_FIELDS = ("scale", "good_steps", "skipped")
 
@@ -94,10 +95,16 @@ class Resume:
     """
 
     def __init__(
-        self, layers: LayerSet, optimizer: Optimizer, source: Source, loaded: Mapping[WeightRecord, str]
+        self,
+        layers: LayerSet,
+        optimizer: Optimizer,
+        source: Source,
+        loaded: Mapping[WeightRecord, str],
+        upgrade: Upgrade,
     ) -> None:
         """`loaded` has the file's name for each weight that is being loaded. The others keep their state."""
         self.layers, self.optimizer, self.source = layers, optimizer, source
+        self.upgrade = upgrade
         self.problems: list[str] = []
         self.saved: Mapping[str, Any] = (source.manifest or {}).get("training", {})
         self.slots_to_load: list[_SlotsToLoad] = []
@@ -115,7 +122,9 @@ class Resume:
                 self._plan_slots(entry, name, self.saved["updates"].get(name, 0) if same_rule else 0)
                 self._plan_average(entry, name, same_averages)
         for prefix, layer in layers:
-            self._plan_native(prefix, layer, [record in loaded for record in layer.records.values()])
+            unstored = upgrade.never_stored(layer)
+            records = [record for name, record in layer.records.items() if name not in unstored]
+            self._plan_native(prefix, layer, [record in loaded for record in records])
 
     def _plan_slots(self, entry: Entry, name: str, updates: int) -> None:
         """Plan to load a weight's slots, or to reset them if the file has none that fit."""
@@ -212,7 +221,8 @@ class Resume:
         before = undo.keep(native.get_state())
         undo.add(lambda: native.set_state({name: read() for name, read in before.items()}))
         try:
-            native.set_state(self._read_under(NATIVE_OPTIMIZER + prefix))
+            stored = self._read_under(NATIVE_OPTIMIZER + prefix)
+            native.set_state(self.upgrade.native_state(layer, stored, native.get_state()))
         except Exception as error:
             failure = f"cannot restore the optimizer of {layer.label(prefix)}"
             advice = "Give the layer the kind of native optimizer that it was saved with."
@@ -232,7 +242,7 @@ class Resume:
                 if _overlap(prefix, each["prefix"])
                 for framework in each["framework"].split("+")
             }
-            state = self._read_under(RANDOM + prefix)
+            state = self.upgrade.random_state(layer, self._read_under(RANDOM + prefix))
             if state and not saved_by.isdisjoint(framework_name(layer).split("+")):
                 before = numpy_copies(layer.hooks.get_random_state(layer.handle))
                 undo.add(layer.hooks.set_random_state, layer.handle, before)

@@ -10,7 +10,7 @@ from .._kernel.errors import ArgumentTypeError, CheckpointError, type_name, with
 from .._training.layer import WrappedLayer
 from .._training.layer_set import Entry, LayerSet, arrays_of
 from .container import METADATA
-from .manifest import RESERVED, Manifest, custom_name
+from .manifest import CURRENT_NAMING, NAMING, RESERVED, Manifest, custom_name
 
 
 class Contents(NamedTuple):
@@ -57,4 +57,4 @@ def gather(layers: LayerSet) -> tuple[dict[str, Any], Manifest]:
     described = [
         {"prefix": prefix, "name": layer.name, "framework": framework_name(layer)} for prefix, layer in layers
     ]
-    return arrays, {"layers": described, "aliases": aliases}
+    return arrays, {"layers": described, "aliases": aliases, NAMING: CURRENT_NAMING}

@@ -59,6 +59,7 @@ class Hooks:
         self.deserialize = always_answers(hookspecs.deserialize)
         self.read_native = may_decline(hookspecs.read_native)
         self.arrange_stored = may_decline(hookspecs.arrange_stored)
+        self.former_names = may_decline(hookspecs.former_names)
         self.write_native = always_answers(hookspecs.write_native)
         self.copy = may_decline(hookspecs.copy)
 

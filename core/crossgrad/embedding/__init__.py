@@ -15,12 +15,23 @@ from .._kernel.loading import hooks_of
 from .._models.model import as_model
 from ._call import Call
 from ._derivatives.function import GuestFunction
+from ._former import FormerVariables
 from ._guest import Guest
 from ._own_losses import require_reachable_losses
 from ._site import Site
 from ._store import SharingStore, Store
 
-__all__ = ["Call", "Guest", "GuestFunction", "SharingStore", "Site", "Spec", "Store", "embed"]
+__all__ = [
+    "Call",
+    "FormerVariables",
+    "Guest",
+    "GuestFunction",
+    "SharingStore",
+    "Site",
+    "Spec",
+    "Store",
+    "embed",
+]
 
 
 def embed(

@@ -26,6 +26,7 @@ from .._training.layer_set import ByLayer, Entry, Index, arrays_of
 from .._training.snapshots import write_differing
 from .._training.weight_records import tick
 from ._call import Call
+from ._former import FormerVariables, former_variables
 from ._link import Link, can_share
 from ._loan import Loan, after_enclosing_loan
 from ._memory import batches, require_separate
@@ -141,6 +142,10 @@ class Guest:
             is_private = not (borrow and can_share(entries[name].layer))
             (arrays[name],) = admit([array], self._framework, None, private=is_private)
         return arrays
+
+    def former_variables(self) -> FormerVariables | None:
+        """Return the variables as the first release listed them, if that may differ. Its files have those."""
+        return former_variables(self.layers)
 
     def specs(self) -> tuple[dict[str, Spec], dict[str, Spec]]:
         """Return the shapes and dtypes of the weights and of the state."""

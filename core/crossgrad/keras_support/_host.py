@@ -94,6 +94,19 @@ def load_variables(model_name: str, variables: Mapping[str, Any], store: Any) ->
         variables[name].assign(store[str(index)])
 
 
+def load_guests_variables(guest: Guest, variables: Mapping[str, Any], store: Any) -> None:
+    """Do as `load_variables`. A file of the first release has no names, and the variables that it knew."""
+    keys = set(store.keys())
+    former = None if _NAMES in keys else guest.former_variables()
+    if former is None or len(keys) != len(former.names):
+        load_variables(guest.name, variables, store)
+        return
+    stored = {old: np.asarray(store[str(index)]) for index, old in enumerate(former.names)}
+    for name, value in former.upgrade(stored).items():
+        variables[name].assign(value)
+    former.warn_of_unstored()
+
+
 def output_shape(keras: ModuleType, compute_spec: Callable[[Any], Any], input_shape: Any, dtype: str) -> Any:
     """Do what `compute_output_shape` asks. The inputs are taken to be of `dtype`, or else integers."""
 

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from crossgrad import ArgumentTypeError, NotSupportedError
-from crossgrad.plugin import Compile, Placement, Variables, hookimpl, refuse_after_fork
+from crossgrad.plugin import Compile, FormerNames, Placement, Variables, hookimpl, refuse_after_fork
 
 from .._compat import loaded
 from .._compat.devices import tf_device
@@ -15,6 +15,7 @@ from .._compat.graphs import has_started
 from .._compat.scopes import outside_callers_scopes
 from .._compat.variables import swap_resources
 from . import seeding, writing
+from .former_names import find_former_names
 from .handle import TensorFlowHandle
 
 refuse_after_fork("tensorflow", has_started)
@@ -29,7 +30,8 @@ def adapt(native: Any, params: Any, compile: Compile) -> TensorFlowHandle | None
         )
     if isinstance(native, tf.Module) and not callable(native):
         raise ArgumentTypeError(f"the tf.Module {type(native).__name__} has no __call__ method. Give it one.")
-    if not (_is_function(native) or (_holds_its_weights(native) and params is None)):
+    fits = params is None or _can_take_params(native)
+    if not (_is_function(native) or (_holds_its_weights(native) and fits)):
         return None
     if loaded.is_object(native):
         loaded.allow_pickling(native)
@@ -46,6 +48,13 @@ def _holds_its_weights(native: Any) -> bool:
     return isinstance(native, keras.Layer | tf.Module) or loaded.is_object(native)
 
 
+def _can_take_params(native: Any) -> bool:
+    """Return whether it is a loaded model that was saved for weights and an input: two tensors or more."""
+    if not (loaded.is_object(native) and loaded.is_function(function := vars(native).get("__call__"))):
+        return False
+    return any(len(trace.inputs) - len(trace.captured_inputs) > 1 for trace in loaded.traces_of(function))
+
+
 def _is_function(native: Any) -> bool:
     return callable(native) and not _holds_its_weights(native)
 
@@ -59,6 +68,12 @@ def _new_handle(native: Any, params: Any, state: Any, compile: Compile) -> Tenso
 @hookimpl
 def get_variables(handle: TensorFlowHandle) -> Variables:
     return handle.variables()
+
+
+@hookimpl
+def former_names(handle: TensorFlowHandle) -> FormerNames | None:
+    parts = handle.parts()
+    return find_former_names(handle.native, parts) if parts.keras2_layers or parts.saved_models else None
 
 
 @hookimpl

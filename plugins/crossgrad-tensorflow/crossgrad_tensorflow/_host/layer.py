@@ -46,7 +46,8 @@ class Embedded(ObservedLayer):
             self.seed_generator = make_generator()
         self._n_weights = len(variables) - len(state_names)
         self.embedded = dict(variables)
-        self.add_to_checkpoints({f"embedded.{key}": variable for key, variable in variables.items()})
+        named = variables | _under_former_names(guest, variables)
+        self.add_to_checkpoints({f"embedded.{key}": variable for key, variable in named.items()})
         guest.link(self, VariableStore(), variables)
         self.built = True
         if not trainable:
@@ -102,7 +103,7 @@ class Embedded(ObservedLayer):
     def load_own_variables(self, store: Any) -> None:
         # An earlier write to the native model is taken in now. Found later, it would undo the load.
         self._guest.sync()
-        keras_support.load_variables(self._guest.name, self.embedded, store)
+        keras_support.load_guests_variables(self._guest, self.embedded, store)
 
     # Calling
 
@@ -152,6 +153,15 @@ class Embedded(ObservedLayer):
             )
         finally:
             self._is_in_functional_model = was_in_model
+
+
+def _under_former_names(guest: Guest, variables: Mapping[str, keras.Variable]) -> dict[str, Any]:
+    """`tf.train.Checkpoint` skips a name that it does not find, so the first release's are kept too."""
+    former = guest.former_variables()
+    if former is None:
+        return {}
+    renamed = {old: variables[name] for old, name in former.names.items() if name and old not in variables}
+    return renamed | {old: each for old, each in former.unlisted.items() if isinstance(each, tf.Variable)}
 
 
 def _unpickle(guest: Guest, name: str, trainable: bool, generator_state: NDArray) -> Embedded:

@@ -76,7 +76,7 @@ class Embedded(_compat.SelfCopyingModel):
         return super().get_param(name)
 
     def has_grad(self, name: str) -> bool:
-        return super().has_grad(name) and name not in self._frozen_later
+        return super().has_grad(name) and name in self._store.shapes and name not in self._frozen_later
 
     def _note_frozen(self, reached: Collection[str]) -> None:
         """Thinc keeps a gradient of zeros after a step, so momentum would move a weight frozen since."""
@@ -88,6 +88,8 @@ class Embedded(_compat.SelfCopyingModel):
         if value is None:
             super().set_param(name, value)
             return
+        if self._is_attached and name not in self._store.shapes and self._set_former_param(name, value):
+            return
         self._require_fit(name, value)
         if self._is_attached and value is not self._store.arrays[name]:
             self._take_in_earlier_write(name)
@@ -95,6 +97,16 @@ class Embedded(_compat.SelfCopyingModel):
         super().set_param(name, value)
         if self._is_attached:
             self._pass_on(name)
+
+    def _set_former_param(self, old: str, value: Any) -> bool:
+        """Set a weight by the name that the first release's files have for it, if it is such a name."""
+        former = self._guest.former_variables()
+        if former is None or old not in former.names:
+            return False
+        is_scalar = value.shape == (1,) and not tuple(former.arrays[old].shape)
+        self.model.set_params(former.upgrade({old: value.reshape(()) if is_scalar else value}))
+        self._shim.loads_former_file = True
+        return True
 
     def _require_fit(self, name: str, value: Any) -> None:
         shape = self._store.shapes.get(name)
@@ -146,8 +158,19 @@ class Embedded(_compat.SelfCopyingModel):
         attributes, slots = state
         for name, value in (attributes | slots).items():
             setattr(self, name, value)
-        if self._is_attached:
+        if self._is_attached and self._has_former_names():
+            for name in self._store.shapes:
+                super().set_param(name, None)
+            self._store, self._is_attached = Store(), False
+            self._attach()
+        elif self._is_attached:
             self._link()
+
+    def _has_former_names(self) -> bool:
+        if self._guest.former_variables() is None:
+            return False
+        weights, _ = self._guest.specs()
+        return weights.keys() != self._store.shapes.keys()
 
 
 def _initialize(node: Embedded, X: Any = None, Y: Any = None) -> None:

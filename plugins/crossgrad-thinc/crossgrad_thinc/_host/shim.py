@@ -8,6 +8,7 @@ import thinc.api
 
 from crossgrad import CheckpointError
 from crossgrad.embedding import Guest
+from crossgrad.plugin import to_numpy
 
 from .. import _compat
 
@@ -17,9 +18,11 @@ class StateShim(thinc.api.Shim):
 
     Attributes:
         stepping: The constrained weights that the optimizer is about to step.
+        loads_former_file: Whether the weights that Thinc has just loaded had the first release's names.
     """
 
     stepping: frozenset[str] = frozenset()
+    loads_former_file = False
 
     def __init__(self, guest: Guest) -> None:
         super().__init__(guest)
@@ -55,6 +58,9 @@ class StateShim(thinc.api.Shim):
             return self
         self.waiting = None
         saved, state = srsly.msgpack_loads(data), self.get_state()
+        is_former, self.loads_former_file = self.loads_former_file or saved.keys() != state.keys(), False
+        if is_former and self._load_former(saved):
+            return self
         saved_sizes = {name: len(raw) for name, raw in saved.items()}
         if saved_sizes != {name: array.nbytes for name, array in state.items()}:
             raise CheckpointError(
@@ -64,6 +70,21 @@ class StateShim(thinc.api.Shim):
             {name: np.frombuffer(saved[name], old.dtype).reshape(old.shape) for name, old in state.items()}
         )
         return self
+
+    def _load_former(self, saved: dict[str, bytes]) -> bool:
+        """Load the state if it is exactly what the first release stored."""
+        former = self._model.former_variables()
+        if former is None:
+            return False
+        state = {old: to_numpy(former.arrays[old]) for old in former.state}
+        if {old: len(raw) for old, raw in saved.items()} != {old: like.nbytes for old, like in state.items()}:
+            return False
+        stored = {
+            old: np.frombuffer(saved[old], like.dtype).reshape(like.shape) for old, like in state.items()
+        }
+        self.set_state(former.upgrade(stored))
+        former.warn_of_unstored()
+        return True
 
 
 def device_name(device_type: str, device_id: int) -> str:

@@ -348,21 +348,29 @@ class StateDictAwareModule(nn.Module):
     def _before_state_dict(self) -> None:
         raise NotImplementedError
 
+    def _before_loading(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """A subclass may change its entries here."""
+
     def _watch_state_dict(self) -> None:
         """Call this in a new or unpickled module. An override of a method that torch lacks would not run."""
         module: Any = self  # torch has no types for these two methods.
         if not hasattr(nn.Module, "_save_to_state_dict"):
             module.register_state_dict_pre_hook(_announce_state_dict)
         if not hasattr(nn.Module, "_load_from_state_dict"):
-            module.register_load_state_dict_pre_hook(_announce_state_dict)
+            module.register_load_state_dict_pre_hook(_announce_loading)
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._before_state_dict()
         super()._save_to_state_dict(*args, **kwargs)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._before_state_dict()
-        super()._load_from_state_dict(*args, **kwargs)
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        _announce_loading(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _announce_loading(module: StateDictAwareModule, state_dict: Any, prefix: str, *_: Any) -> None:
+    module._before_state_dict()
+    module._before_loading(state_dict, prefix)
 
 
 def _announce_state_dict(module: StateDictAwareModule, *_: Any) -> None:

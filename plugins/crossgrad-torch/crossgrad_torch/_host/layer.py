@@ -20,6 +20,7 @@ from .._compat.transforms import are_transforms_active
 from .._handle import TorchHandle
 from .._sparse import to_sparse_rows
 from .call import HostCall
+from .former import take_former_parameters, upgrade_state_dict
 from .pure_call import run_purely
 from .steps import AFTER_STEP, BEFORE_STEP
 from .store import Holder, Slot, SlotStore, Ties, gathering
@@ -42,13 +43,21 @@ class Embedded(Holder, _compat.StateDictAwareModule, _compat.ConversionAwareModu
     def __init__(self, guest: Guest) -> None:
         super().__init__()
         self._guest = guest
+        self._register_tensors({})
+        self._link()
+        self.register_load_state_dict_post_hook(sync_after_loading)  # type: ignore[no-untyped-call]
+
+    def _register_tensors(self, kept: dict[str, torch.Tensor]) -> None:
+        """Make a parameter for each weight that has none in `kept`, and a buffer for all state."""
+        guest = self._guest
         params, state = guest.variables(borrow=True)
         frozen = guest.frozen
-        tensors = {
+        tensors: dict[str, torch.Tensor] = {
             name: nn.Parameter(value, requires_grad=name not in frozen) for name, value in params.items()
         }
         # A weight that another embedded layer already has a parameter for is tied to that parameter.
         tensors |= {name: slot.tensor for name, slot in guest.held().items()}
+        tensors |= {name: kept[name] for name in params if name in kept}
         tensors |= state
         self._weight_names, self._state_names = list(params), list(state)
         first_names = {name: name for name in tensors} | guest.aliases
@@ -56,8 +65,6 @@ class Embedded(Holder, _compat.StateDictAwareModule, _compat.ConversionAwareModu
             if first_name in tensors:
                 slot = Slot(self, name, is_weight=first_name in params)
                 slot.table[slot.key] = tensors[first_name]
-        self._link()
-        self.register_load_state_dict_post_hook(sync_after_loading)  # type: ignore[no-untyped-call]
 
     def _link(self) -> None:
         """Keep this module's tensors and the model's equal from now on."""
@@ -87,7 +94,14 @@ class Embedded(Holder, _compat.StateDictAwareModule, _compat.ConversionAwareModu
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if (
+            kept := take_former_parameters(self, self._guest, self._weight_names, self._state_names)
+        ) is not None:
+            self._register_tensors(kept)
         self._link()
+
+    def _before_loading(self, state_dict: dict[str, Any], prefix: str) -> None:
+        upgrade_state_dict(self, self._guest, state_dict, prefix)
 
     def _sync_for_saving(self) -> None:
         """Take in any write to the native model, or a save would miss it and it would outlast a load."""

@@ -239,3 +239,12 @@ def test_an_equinox_module_holds_state_of_any_dtype_out_of_an_optimizers_reach()
         assert_array_equal(moved.state[name], value + value, strict=True)
     with pytest.raises(cg.ArgumentTypeError, match=r"module.train\(key, \*args\) needs a key"):
         module.train(X)
+
+
+@pytest.mark.needs("equinox")
+def test_wrapping_the_equinox_module_again_does_not_train_it_in_inference_mode():
+    source, inputs = cg.Linear(2, n_in=3), np.ones((2, 3), "f")
+    model = cg.wrap(cg.embed(source, "jax").to_equinox())
+    assert np.allclose(model.predict(inputs), source.predict(inputs), atol=1e-5)
+    with pytest.raises(cg.NotSupportedError, match="is inference"):
+        model.begin_update(inputs)

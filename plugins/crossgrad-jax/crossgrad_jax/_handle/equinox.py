@@ -163,6 +163,11 @@ class EquinoxHandle(JaxHandle):
         self, weights: Arrays, state: Arrays, args: Sequence[Any], kwargs: Arrays, key: Any, train: bool
     ) -> tuple[Any, Arrays]:
         module = self._module_of(weights | state)
+        if train and type(module).__module__.startswith("crossgrad_jax."):
+            raise NotSupportedError(
+                "calling what `f.to_equinox()` returns is inference, so it cannot train here. Use the "
+                "model that `f` was made from, or wrap `f.to_nnx()`."
+            )
         if not train:  # in training, a part that the user put in inference mode stays frozen
             module = eqx.nn.inference_mode(module)
 

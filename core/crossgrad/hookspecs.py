@@ -156,17 +156,6 @@ def set_variables(handle: Handle, values: Mapping[str, Any]) -> bool | None:
     """
 
 
-# Optional: functions with state.
-
-
-@_hookspec
-def adapt_with_state(native: Any, params: Any, state: Any, compile: Compile) -> Handle | None:
-    """Do what `adapt` does, for `cg.wrap(..., state=state)`. See `FunctionState`.
-
-    A function is called as `native(params, state, *args)`. Only a training pass keeps its new state.
-    """
-
-
 # Optimizers.
 
 
@@ -283,6 +272,17 @@ def copy(handle: Handle, memo: dict[int, Any]) -> Handle | None:
     """Return a handle on an independent copy of the model. `memo` is `copy.deepcopy`'s.
 
     Default: `adapt` on deep copies of `handle.native`, `handle.params` and `handle.function_state`.
+    """
+
+
+# Optional: functions with state.
+
+
+@_hookspec
+def adapt_with_state(native: Any, params: Any, state: Any, compile: Compile) -> Handle | None:
+    """Do what `adapt` does, for `cg.wrap(..., state=state)`. See `FunctionState`.
+
+    A function is called as `native(params, state, *args)`. Only a training pass keeps its new state.
     """
 
 

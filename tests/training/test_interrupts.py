@@ -42,7 +42,9 @@ def run_interrupted(call, at):
     before, raised = sys.gettrace(), False
     sys.settrace(trace)
     try:
-        call()
+        # A trace function that raises inside an `except` block leaves that exception current for good.
+        # A generator has a current exception of its own, so later tests do not see it.
+        next(call() for _ in range(1))
     except KeyboardInterrupt:
         raised = True
     finally:

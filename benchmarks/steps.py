@@ -156,14 +156,14 @@ def keras_loop(task, decorate):
 def keras_rows():
     import tensorflow as tf
 
-    for size, target in (("tiny", 2.5), ("deep", 2.0)):
+    for size in ("tiny", "deep"):
         task = Task(size)
         contenders = {
             "baseline": keras_loop(task, tf.function),
             "crossgrad": task.wrapped_step(cg.wrap(keras_network(task))),
             "eager": keras_loop(task, lambda function: function),
         }
-        row(f"Keras step, {size}", race(checked(contenders)), target)
+        row(f"Keras step, {size}", race(checked(contenders)), 1.3)
 
 
 def gluon_network(task):

@@ -19,7 +19,7 @@ from .._models.model import Internals
 from .._training.interrupts import delays_interrupts
 from .._training.layer import WrappedLayer
 from .._training.layer_set import ByLayer
-from .._training.snapshots import RandomSnapshot, Snapshot, differing, read_variables
+from .._training.snapshots import RandomSnapshot, Snapshot, differing
 from ._loan import Loan
 from ._own_losses import OwnLosses
 from ._seeding import Seeding, holding_generators
@@ -259,14 +259,11 @@ class Call:
         """A pass may write to its weights, and a replay must not do that a second time."""
         layers, before = self._layers, self._variables_before
         with holding_generators(filter(self._is_seeded, layers.prefixes)), layers.locked():
-            if values is not None:
-                then = by_layer(layers, values)
-            elif self.guest.was_written_since(self._started_at, apart_from=before):
+            if values is None and self.guest.was_written_since(self._started_at, apart_from=before):
                 raise self._weights_changed()
-            else:
-                then = {layer: read_variables(layer, layer.variables().params) for layer in layers.prefixes}
-            lent = {layer: then.get(layer, {}) | before.get(layer, {}) for layer in layers.prefixes}
-            with Loan(layers, lent).active():
+            given = by_layer(layers, values or {})
+            lent = {layer: given.get(layer, {}) | before.get(layer, {}) for layer in layers.prefixes}
+            with Loan(layers, lent, all_weights=True).active():
                 yield
 
     def _replay(self, grads: Sequence[Any], inputs: Sequence[Any]) -> Gradients:

@@ -10,7 +10,6 @@ from typing import Any
 from .._kernel.arrays import Portable
 from .._kernel.convert import export_named
 from .._training.layer_set import ByLayer, LayerSet
-from .._training.snapshots import read_variables
 from ._memory import same_values
 
 _AFTER_BLOCK = contextvars.ContextVar[set[Callable[[], None]] | None]("after_loan", default=None)
@@ -28,21 +27,26 @@ def after_enclosing_loan(sync: Callable[[], None]) -> None:
 class Loan:
     """Private copies of some values, which stand in for a model's variables whenever the loan is active.
 
-    State that is not among the values is copied too, so that a pass moves only the copies.
+    State that is not among the values is copied too, so that a pass moves only the copies. With
+    `all_weights`, so are the other weights.
 
     Attributes:
         keeps_residuals: Whether a backward pass may follow in a later block. That needs plugins that
             swap the arrays themselves, where the default hook only copies values in and out.
     """
 
-    def __init__(self, layers: LayerSet, values: ByLayer[Portable]) -> None:
+    def __init__(self, layers: LayerSet, values: ByLayer[Portable], *, all_weights: bool = False) -> None:
         self._layers = layers
         self._arrays: ByLayer[Any] = {}
         for _, layer in layers:
             given = values.get(layer, {})
-            other_state = [name for name in layer.variables().state if name not in given]
-            if given or other_state:
-                self._arrays[layer] = layer.admit(given | read_variables(layer, other_state))
+            variables = layer.variables()
+            own = {**variables.params, **variables.state} if all_weights else variables.state
+            others = {name: array for name, array in own.items() if name not in given}
+            if not layer.framework.plugin.fixed_arrays:  # an array that never changes needs no copy
+                given, others = given | export_named(others), {}
+            if given or others:
+                self._arrays[layer] = others | layer.admit(given)
         self._first_arrays = {layer: dict(arrays) for layer, arrays in self._arrays.items()}
         self.keeps_residuals = all("swap_variables" in layer.hooks.implemented for layer in self._arrays)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._kernel.arrays import NDArray, on_cpu
 from ..._kernel.contract import Spec
-from ..._kernel.convert import to_numpy
+from ..._kernel.convert import export
 from ..._training.derivative import Forward, Mapped, Reverse, Step
 from ..._training.interrupts import delays_interrupts
 from .._call import Call
@@ -108,7 +108,7 @@ class GuestFunction:
         """Take arrays of any framework. The results must be copied at once, and None stands for zeros."""
         self.require_supported()
         with self._origin.guest.lock:
-            return self._evaluate(self._steps, list(map(to_numpy, arrays)))
+            return self._evaluate(self._steps, list(map(on_cpu, export(arrays))))
 
     def _evaluate(self, steps: tuple[Step, ...], arrays: Sequence[NDArray]) -> Results:
         origin = self._origin

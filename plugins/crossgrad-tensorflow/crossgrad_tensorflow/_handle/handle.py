@@ -171,7 +171,12 @@ class TensorFlowHandle(Handle):
         return self._parts
 
     def variables(self) -> Variables:
-        variables = self.parts().variables
+        self.parts()
+        return self.last_variables()
+
+    def last_variables(self) -> Variables:
+        """Return the variables as `parts` last found them, without looking at the model again."""
+        variables = self._parts.variables
         if not variables.built and (self.has_run or _has_run_natively(self.native)):
             return variables._replace(built=True)  # a layer that is still unbuilt after a call is unused
         return variables

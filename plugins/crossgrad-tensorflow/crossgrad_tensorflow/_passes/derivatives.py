@@ -207,10 +207,10 @@ def derive(
     precision: Precision,
 ) -> tuple[list[Any], Outcome]:
     apply_pending_seed(handle)
-    request = Request(structure, train, None, precision)
+    parts, request = handle.parts(), Request(structure, train, None, precision)
     if derivative.losses != "ignore":  # only a pass that is recorded finds its losses
         wanted = Wanted((False,) * derivative.input_count, weights=False)
-        request = Request(structure, train, wanted, precision, claim_penalties(handle, handle.parts()))
+        request = Request(structure, train, wanted, precision, claim_penalties(handle, parts))
     operands = [x if isinstance(x, tf.Tensor) else storage_of(x) for x in arrays]
     with tf.init_scope(), tf.device(tf_device(handle.placement().device)):
         return _Evaluation(handle, derivative, request).run(operands)

@@ -96,7 +96,7 @@ def _has_layers_to_build(handle: TensorFlowHandle, request: Request) -> bool:
 
 
 def run(handle: TensorFlowHandle, inputs: list[tf.Tensor], request: Request) -> Result:
-    if not handle.variables().built:
+    if not handle.last_variables().built:
         if request.precision is None:
             return _eagerly(handle, inputs, request)
         # Layers that do not exist yet cannot be given a mixed policy, so a plain call builds them first.
@@ -169,7 +169,7 @@ def _trace_and_run(
                 continue
             if is_reusable:
                 family.add(pattern, trace, failed=candidates[:index])
-                # The key is read again, since tracing may have made variables.
+                handle.parts()  # the key is read again, since tracing may have made variables
                 handle.traces[trace_key(handle, request.structure), call] = family
             return result
     if handle.compile is True:

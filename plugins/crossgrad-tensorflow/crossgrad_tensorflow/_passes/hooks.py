@@ -26,7 +26,8 @@ def forward(
     precision: Precision,
 ) -> dispatch.Result:
     apply_pending_seed(handle)
-    counted = frozenset() if wanted is None else claim_penalties(handle, handle.parts())
+    parts = handle.parts()  # the rest of this pass counts on their being current
+    counted = frozenset() if wanted is None else claim_penalties(handle, parts)
     result = dispatch.run(handle, inputs, Request(structure, train, wanted, precision, counted))
     if wanted is not None and isinstance(result[2], Recording):
         claim_penalties(handle, handle.parts())  # an eager pass may have built weights that have some

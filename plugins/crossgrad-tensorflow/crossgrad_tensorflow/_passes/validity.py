@@ -14,12 +14,12 @@ from .graphs import warn_of_fallback
 def trace_key(handle: TensorFlowHandle, structure: Structure) -> Hashable | None:
     """Return all that a trace of this call takes as constant, or None if the call must run eagerly.
 
-    The mode, the precision, and the inputs' shapes and dtypes are left to the caller. A new trace is made
-    inside `handle.guard.tracing` and `refusing_unknown_lengths`.
+    Call `handle.parts()` first, which brings the fingerprint up to date. The mode, the precision, and the
+    inputs' shapes and dtypes are left to the caller. A new trace is made inside
+    `handle.guard.tracing` and `refusing_unknown_lengths`.
     """
     if not handle.traces_passes:
         return None
-    handle.parts()  # brings the fingerprint up to date
     try:
         python_values = handle.guard.key(handle.fingerprint, structure)
     except Untraceable as error:

@@ -9,7 +9,7 @@ import torch
 from crossgrad import NotSupportedError
 from crossgrad.embedding import Guest, GuestFunction
 
-from .._arrays import device_name, to_numpy_dtype
+from .._arrays import to_numpy_dtype
 from .._compat import transforms
 
 
@@ -83,13 +83,12 @@ class Operation:
         return [None if result is None else transforms.hide_batch(result) for result in results]
 
     def evaluate(self, arrays: Sequence[Any]) -> list[torch.Tensor | None]:
-        tensors: list[torch.Tensor | None] = []
-        for result, like in zip(self.function(arrays), self.likes, strict=True):
-            if result is None or like is None:
-                tensors.append(None)
-            else:
-                tensors += self.guest.adopt([result], device_name(like.device), [to_numpy_dtype(like.dtype)])
-        return tensors
+        pairs = enumerate(zip(self.function(arrays), self.likes, strict=True))
+        found = {position: (y, like) for position, (y, like) in pairs if y is not None and like is not None}
+        dtypes = [to_numpy_dtype(like.dtype) for _, like in found.values()]
+        adopted = self.guest.adopt([y for y, _ in found.values()], "cpu", dtypes)
+        tensors = {i: tensor.to(found[i][1].device) for i, tensor in zip(found, adopted, strict=True)}
+        return [tensors.get(position) for position in range(len(self.likes))]
 
     def mapped(self, sources: Sequence[int]) -> Self:
         return dataclasses.replace(self, function=self.function.mapped(sources))

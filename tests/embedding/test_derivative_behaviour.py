@@ -497,6 +497,14 @@ def test_draws_that_cannot_be_replayed_are_refused(host, guest):
         orders(host, cg.wrap(lambda x: x * x * next(scales), framework=guest))
 
 
+@pytest.mark.needs("torch", "tensorflow")
+def test_tensorflows_hidden_draws_are_refused_even_where_the_output_hides_them():
+    import tensorflow as tf
+
+    with pytest.raises(cg.NotSupportedError, match="cannot be repeated"):
+        orders("torch", cg.wrap(lambda x: 1e6 + tf.nn.dropout(x * x, 0.5), framework="tensorflow"))
+
+
 @pytest.mark.needs("torch", "jax")
 def test_a_step_between_two_orders_is_refused():
     import torch

@@ -206,6 +206,10 @@ def derive(
     train: bool,
     precision: Precision,
 ) -> tuple[list[Any], Outcome]:
+    if train and handle.hides_draws:
+        raise NotSupportedError(
+            "it draws from tf.random or tf.nn.dropout, whose draws cannot be repeated. Use keras.random"
+        )
     apply_pending_seed(handle)
     parts, request = handle.parts(), Request(structure, train, None, precision)
     if derivative.losses != "ignore":  # only a pass that is recorded finds its losses

@@ -50,6 +50,51 @@ def test_a_host_trains_it_as_fit_does(train):
     assert_same_weights(keras.Sequential([first, second]), expected)
 
 
+def outputs_while_training_in(host, model):
+    """Take three steps on the first output of a model that gives two. Return the second of each step."""
+    layer, seconds = cg.embed(model, host), []
+    if host == "torch":
+        import torch
+
+        optimizer = torch.optim.SGD(layer.parameters(), RATE)
+        for _ in range(3):
+            optimizer.zero_grad()
+            Y, second = layer(torch.tensor(X))
+            torch.nn.functional.mse_loss(Y, torch.tensor(TARGET)).backward()
+            optimizer.step()
+            seconds.append(second.detach().numpy())
+        return seconds
+    import jax
+
+    def loss(params, state, key):
+        (Y, second), state = layer.train(params, state, key, X)
+        return ((Y - TARGET) ** 2).mean(), (second, state)
+
+    params, state, gradient = layer.params, layer.state, jax.jit(jax.grad(loss, has_aux=True))
+    for key in jax.random.split(jax.random.key(0), 3):
+        grads, (second, state) = gradient(params, state, key)
+        params = {name: value - RATE * grads[name] for name, value in params.items()}
+        seconds.append(np.asarray(second))
+    layer.params, layer.state = params, state
+    return seconds
+
+
+def test_a_foreign_host_trains_it_with_dropout_as_keras_does_on_the_same_masks():
+    (first, last), (twins_first, twins_last) = [(body(dropout=0, penalties=False), head()) for _ in range(2)]
+    inputs, given = keras.Input((4,)), keras.Input((3,))
+    hidden = first(inputs)
+    drawn = keras.layers.Dropout(0.5)(hidden * 0 + 1)
+    masks = outputs_while_training_in(FOREIGN, keras.Model(inputs, [last(hidden * drawn), drawn]))
+    assert set(np.unique(masks)) == {0, 2}
+    assert len(np.unique(masks, axis=0)) == 3
+
+    twin = keras.Model([inputs, given], twins_last(twins_first(inputs) * given))
+    twin.compile(keras.optimizers.SGD(RATE), "mse")
+    for mask in masks:
+        twin.train_on_batch([X, mask], TARGET)
+    assert_same_weights(keras.Sequential([first, last]), keras.Sequential([twins_first, twins_last]))
+
+
 def test_dropout_in_a_torch_host_follows_the_hosts_generator_and_is_differentiated():
     import torch
 

@@ -5,6 +5,7 @@
 A callback cannot beat the guest's own framework, so the target is set against the slower native step.
 """
 
+import functools
 import itertools
 import resource
 import statistics
@@ -61,28 +62,42 @@ def tensorflow_step(task, layer=None):
     return lambda: [tensor.numpy() for tensor in whole(tf.constant(task.X))]
 
 
-def jax_step(task, f=None):
+def jax_forward(f, params, x):
+    import jax
+
+    return jax_apply(params, x) if f is None else f.train(params, {}, jax.random.key(0), x)[0]
+
+
+def jitted_adam_step(task, f, gradients):
+    """`gradients(params, x)` returns the weights' gradients, and the arrays that the step returns."""
     import jax
     import optax
 
-    def apply(params, x):
-        return jax_apply(params, x) if f is None else f.train(params, {}, jax.random.key(0), x)[0]
-
     def whole(params, moments, x):
-        y, pull = jax.vjp(apply, params, x)
-        grads, dx = pull(y - task.targets)
+        grads, results = gradients(params, x)
         updates, moments = adam.update(grads, moments)
-        return y, dx, optax.apply_updates(params, updates), moments
+        return results, optax.apply_updates(params, updates), moments
 
     adam, compiled = optax.adam(LR), jax.jit(whole, donate_argnums=(0, 1))
     params = jax.tree.map(jax.numpy.array, jax_params(task)) if f is None else f.params
     carried = [params, adam.init(params)]
 
     def step():
-        y, dx, *carried[:] = jax.block_until_ready(compiled(*carried, task.X))
-        return np.asarray(y), np.asarray(dx)
+        results, *carried[:] = jax.block_until_ready(compiled(*carried, task.X))
+        return tuple(map(np.asarray, results))
 
     return step
+
+
+def jax_step(task, f=None):
+    import jax
+
+    def gradients(params, x):
+        y, pull = jax.vjp(functools.partial(jax_forward, f), params, x)
+        grads, dx = pull(y - task.targets)
+        return grads, (y, dx)
+
+    return jitted_adam_step(task, f, gradients)
 
 
 STEPS = {"torch": torch_step, "tensorflow": tensorflow_step, "jax": jax_step}

@@ -7,11 +7,8 @@ The loss is half the squared error, plus half the squared gradient of the output
 
 import sys
 
-from hosting import PAIRS, time_rows
-from steps import LR, jax_apply, jax_params, keras_network, torch_network
-
-# isort: split
-import numpy as np
+from hosting import PAIRS, jax_forward, jitted_adam_step, time_rows
+from steps import LR, keras_network, torch_network
 
 
 def torch_step(task, layer=None):
@@ -57,30 +54,13 @@ def tensorflow_step(task, layer=None):
 
 def jax_step(task, f=None):
     import jax
-    import optax
 
     def loss(params, x):
-        def apply(x):
-            return jax_apply(params, x) if f is None else f.train(params, {}, jax.random.key(0), x)[0]
-
-        y, pull = jax.vjp(apply, x)
+        y, pull = jax.vjp(lambda x: jax_forward(f, params, x), x)
         (slope,) = pull(jax.numpy.ones_like(y))
         return (((y - task.targets) ** 2).sum() + (slope**2).sum()) / 2, (y, slope)
 
-    def whole(params, moments, x):
-        grads, (y, slope) = jax.grad(loss, has_aux=True)(params, x)
-        updates, moments = adam.update(grads, moments)
-        return y, slope, optax.apply_updates(params, updates), moments
-
-    adam, compiled = optax.adam(LR), jax.jit(whole, donate_argnums=(0, 1))
-    params = jax.tree.map(jax.numpy.array, jax_params(task)) if f is None else f.params
-    carried = [params, adam.init(params)]
-
-    def step():
-        y, slope, *carried[:] = jax.block_until_ready(compiled(*carried, task.X))
-        return np.asarray(y), np.asarray(slope)
-
-    return step
+    return jitted_adam_step(task, f, jax.grad(loss, has_aux=True))
 
 
 STEPS = {"torch": torch_step, "tensorflow": tensorflow_step, "jax": jax_step}

@@ -18,6 +18,11 @@ _TORCH_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int6
 _NUMPY_INTEGERS = {1: np.uint8, 2: np.int16}
 
 
+def is_inexact(x: object) -> bool:
+    """Return whether this is a tensor that can have a gradient."""
+    return isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())
+
+
 @functools.cache
 def to_numpy_dtype(dtype: torch.dtype) -> DType:
     try:

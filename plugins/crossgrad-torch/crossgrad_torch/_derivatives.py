@@ -15,6 +15,7 @@ from crossgrad import NotSupportedError
 from crossgrad.plugin import Derivative, Outcome, Precision, Structure, Transforms, hookimpl, map_arrays
 
 from . import _compat
+from ._arrays import is_inexact
 from ._compat.transforms import is_wrapped
 from ._handle import TorchHandle
 from ._passes import call_model, own_modes
@@ -140,7 +141,7 @@ def _standing_in(handle: TorchHandle, substitutes: Mapping[int, torch.Tensor]) -
 @contextlib.contextmanager
 def _followed(tensors: Tensors) -> Iterator[None]:
     """Have autograd record any use of these tensors."""
-    unfollowed = [x for x in tensors if not x.requires_grad and (x.is_floating_point() or x.is_complex())]
+    unfollowed = [x for x in tensors if not x.requires_grad and is_inexact(x)]
     try:
         for tensor in unfollowed:
             tensor.requires_grad_()
@@ -195,7 +196,7 @@ def derive(
 
     def run_on_own_weights(inputs: list[Any], _: object) -> Outcome:
         for x in inputs if handle.differentiates else ():
-            x.requires_grad_(x.is_floating_point() or x.is_complex())
+            x.requires_grad_(is_inexact(x))
         # torch refuses in-place operations on a leaf, and a model may start with one.
         return run([x.clone() for x in inputs], handle.params)
 

@@ -11,7 +11,7 @@ from torch import nn
 from crossgrad.plugin import Compile, FunctionParams, Handle, Placement, Variables, hookimpl
 
 from . import _compat
-from ._arrays import device_name, present_devices, to_numpy_dtype, torch_device
+from ._arrays import device_name, is_inexact, present_devices, to_numpy_dtype, torch_device
 from ._stateful import StatefulFunction
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def _trainable(tensor: torch.Tensor) -> nn.Parameter:
-    return nn.Parameter(tensor, requires_grad=tensor.is_floating_point() or tensor.is_complex())
+    return nn.Parameter(tensor, requires_grad=is_inexact(tensor))
 
 
 class Parts(_compat.TableSnapshot):

@@ -11,7 +11,7 @@ from crossgrad import CrossgradWarning, NotSupportedError
 from crossgrad.plugin import Precision, Structure, Wanted, flatten, hookimpl
 
 from . import _compat
-from ._arrays import torch_device
+from ._arrays import is_inexact, torch_device
 from ._handle import TorchHandle
 from ._inner_gradients import Start, count_lasting, new_kind_of_call, undo_or_refuse
 from ._sparse import to_marked_dense
@@ -99,7 +99,7 @@ def _forward(
             leaves = [_as_leaf(x) if flag else None for x, flag in flags]
         if handle.differentiates:
             for x in inputs:
-                x.requires_grad_(x.is_floating_point() or x.is_complex())
+                x.requires_grad_(is_inexact(x))
         given = inputs
         if wanted is not None or handle.differentiates:
             # torch refuses in-place operations on a leaf, and a model may start with one.

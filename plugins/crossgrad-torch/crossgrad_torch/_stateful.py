@@ -8,9 +8,7 @@ from torch import nn
 
 from crossgrad.plugin import FunctionState, Requests
 
-
-def _is_inexact(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+from ._arrays import is_inexact
 
 
 class StatefulFunction(nn.Module):
@@ -53,7 +51,7 @@ class StatefulFunction(nn.Module):
         # It gets copies, since it may write to them, as `batch_norm` does, or keep them for its gradient.
         args = (params, self._state.tree({name: tensor.clone() for name, tensor in held.items()}), *inputs)
         result = function(*args, **self._requests.keywords(args, kwargs, self.training))
-        output, new_state = self._state.split(result, _is_inexact)
+        output, new_state = self._state.split(result, is_inexact)
         if self.training:
             with torch.no_grad():
                 for name, tensor in held.items():

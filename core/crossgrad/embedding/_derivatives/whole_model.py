@@ -13,7 +13,7 @@ from ..._kernel.arrays import NDArray
 from ..._kernel.contract import Spec
 from ..._kernel.tree import Structure, flatten
 from ..._models.leaf import Leaf
-from ..._models.merging import joined_spec, sum_spec
+from ..._models.merging import add_arrays, joined_spec, sum_spec
 from ..._models.model import Internals
 from ..._models.nested_flow import NestedFlow
 from ..._training.derivative import Derivative, Outcome, compose
@@ -110,9 +110,9 @@ class WholeModel:
         return use.outcome.structure.unflatten(list(map(_Held, results)))
 
     def _add(self, first: Any, second: Any) -> Any:
-        dtype = sum_spec(_spec(first), _spec(second)).dtype
         if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
-            return np.asarray(first.astype(dtype, copy=False) + second.astype(dtype, copy=False))
+            return np.asarray(add_arrays(first, second))
+        dtype = sum_spec(_spec(first), _spec(second)).dtype
         return node_in_host(self._host, stand_ins.add, 2, dtype=dtype.name)([first, second])[0]
 
     def _join(self, parts: list[Any], axis: int) -> Any:

@@ -9,7 +9,7 @@ import torch
 from crossgrad import NotSupportedError
 from crossgrad.embedding import Guest, GuestFunction
 
-from .._arrays import to_numpy_dtype
+from .._arrays import is_inexact, to_numpy_dtype
 from .._compat import transforms
 
 
@@ -27,10 +27,6 @@ class Like(NamedTuple):
 def likes_of(arrays: Sequence[Any]) -> list[Like | None]:
     """Return None for an array that has no derivative."""
     return [Like(x.shape, x.dtype, x.device) if is_inexact(x) else None for x in arrays]
-
-
-def is_inexact(x: object) -> bool:
-    return isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())
 
 
 def keep(ctx: Any, arrays: Sequence[Any]) -> list[torch.Tensor | None]:

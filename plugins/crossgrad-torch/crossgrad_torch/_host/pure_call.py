@@ -12,9 +12,10 @@ from crossgrad.embedding import GuestFunction, Site
 from crossgrad.plugin import Wanted
 
 from .. import _compat
+from .._arrays import is_inexact
 from .._compat.transforms import is_followed, is_functionalizing, outside_transforms, vmap_randomness
 from .call import HostCall, device_of_call, next_seed, use_up_seed
-from .operation import Operation, is_inexact
+from .operation import Operation
 
 
 @dataclasses.dataclass(kw_only=True)

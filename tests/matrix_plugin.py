@@ -1,4 +1,4 @@
-"""A pytest plugin that noxfile.py loads, so that every test runs somewhere and few run twice.
+"""A pytest plugin that the sessions load, so that every test runs somewhere and few run twice.
 
 Both variables hold a JSON list of environments, each a list of modules. A test that one of
 `CROSSGRAD_TEST_ELSEWHERE` can run is deselected, unless it asks the `has` fixture what is installed. A test
@@ -45,7 +45,7 @@ def pytest_collection_modifyitems(config, items):
     ]
     if orphans:
         listing = "".join(f"\n  {item.nodeid} needs {sorted(needs_of(item))}" for item in orphans)
-        raise pytest.UsageError(f"no environment in noxfile.py can run these tests:{listing}")
+        raise pytest.UsageError(f"no environment of the matrix can run these tests:{listing}")
 
     elsewhere = json.loads(os.environ.get("CROSSGRAD_TEST_ELSEWHERE", "[]"))
     kept, dropped = [], []

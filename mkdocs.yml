@@ -35,6 +35,7 @@ plugins:
 
 nav:
   - Start here: index.md
+  - install.md
   - Guides:
       - training.md
       - branches.md

@@ -9,6 +9,8 @@ from typing import Any
 
 from hatchling.metadata.plugin.interface import MetadataHookInterface
 
+# The marker is always true. It is there for pip to print when the core is missing.
+_CORE = "crossgrad==0.1.0+source; os_name != 'NOTE: first install the core, from the clone: pip install .'"
 _HAS_CPU_BUILD = "sys_platform == 'linux' and platform_machine == 'x86_64'"
 _HAS_NONE = "sys_platform != 'linux' or platform_machine != 'x86_64'"
 
@@ -26,4 +28,4 @@ class Dependencies(MetadataHookInterface):  # type: ignore[misc]
             builds = ["tensorflow-cpu>=2.21"]
         else:
             builds = [f"tensorflow-cpu>=2.21; {_HAS_CPU_BUILD}", f"tensorflow>=2.21; {_HAS_NONE}"]
-        metadata["dependencies"] = ["crossgrad>=0.1,<0.2", *builds, "keras>=3.15,<4", "h5py>=3.11"]
+        metadata["dependencies"] = [_CORE, *builds, "keras>=3.15,<4", "h5py>=3.11"]

@@ -103,7 +103,7 @@ def admit(
 
 def _must_copy(array: Portable, plugin: Plugin, private: bool) -> bool:
     if isinstance(array, np.ndarray) and not plugin.borrows:  # the plugin makes a copy of its own
-        return not array.flags.c_contiguous
+        return not array.flags.c_contiguous or min(array.strides, default=1) <= 0  # as in a reversed row
     # A read-only NumPy view may still change through its base, so only a device array's flag is trusted.
     may_change = isinstance(array, np.ndarray) or is_writeable(array)
     return (private and may_change) or obstacle_to_sharing(array, plugin) is not None

@@ -42,15 +42,26 @@ class ArrayAPIPrimitives(Primitives):
     shape: Any = attrgetter("shape")
     ndim: Any = attrgetter("ndim")
 
+    # Several namespaces take no `device=`, or no `dtype=`, so each is passed only where nothing else will do.
+
+    def _placement(self, device: str | None) -> dict[str, Any]:
+        native = self.native_device(device)
+        return {} if native is None else {"device": native}
+
+    def _as(self, x: Array, dtype: DType) -> Array:
+        return x if self.dtype(x) == dtype else self.astype(x, dtype)
+
     def constant(self, value: NDArray, device: str | None) -> Array:
-        return self.xp.asarray(value, device=self.native_device(device))
+        return self.xp.asarray(value, **self._placement(device))
 
     def full(self, shape: Shape, value: Any, dtype: DType, device: str | None) -> Array:
-        return self.xp.full(shape, value, dtype=self.native_dtype(dtype), device=self.native_device(device))
+        try:
+            return self.xp.full(shape, value, dtype=self.native_dtype(dtype), **self._placement(device))
+        except TypeError:  # no `dtype=`, and a cast afterwards would come too late for a wide value
+            return super().full(shape, value, dtype, device)
 
     def arange(self, n: Any, device: str | None) -> Array:
-        dtype = self.native_dtype(self.index_dtype())
-        return self.xp.arange(n, dtype=dtype, device=self.native_device(device))
+        return self._as(self.xp.arange(n, **self._placement(device)), self.index_dtype())
 
     def astype(self, x: Array, dtype: DType) -> Array:
         return self.xp.astype(x, self.native_dtype(dtype))
@@ -109,10 +120,10 @@ class ArrayAPIPrimitives(Primitives):
         return self.xp.where(condition, a, b)
 
     def sum(self, x: Array, axes: Axes, keepdims: bool) -> Array:
-        return self.xp.sum(x, axis=axes, dtype=x.dtype, keepdims=keepdims)
+        return self._as(self.xp.sum(x, axis=axes, keepdims=keepdims), self.dtype(x))
 
     def prod(self, x: Array, axes: Axes, keepdims: bool) -> Array:
-        return self.xp.prod(x, axis=axes, dtype=x.dtype, keepdims=keepdims)
+        return self._as(self.xp.prod(x, axis=axes, keepdims=keepdims), self.dtype(x))
 
     def mean(self, x: Array, axes: Axes, keepdims: bool) -> Array:
         return self.xp.mean(x, axis=axes, keepdims=keepdims)
@@ -123,7 +134,7 @@ class ArrayAPIPrimitives(Primitives):
     def cumsum(self, x: Array, axis: int) -> Array:
         if not hasattr(self.xp, "cumulative_sum"):  # older versions of the standard lack it
             return super().cumsum(x, axis)
-        return self.xp.cumulative_sum(x, axis=axis, dtype=x.dtype)
+        return self._as(self.xp.cumulative_sum(x, axis=axis), self.dtype(x))
 
     def argmax(self, x: Array, axis: int) -> Array:
         return self.xp.argmax(x, axis=axis)

@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 from .. import ConversionError, convert
-from .._kernel.convert import framework_of
+from .._kernel.convert import admit, export, framework_of
+from .._kernel.devices import parse_device
 from .._kernel.discovery import get_framework
 from .._kernel.loading import hooks_of
-from ..plugin import NDArray, aligned_empty, numpy_dtype, to_numpy
+from ..plugin import NDArray, aligned_empty, device_of, numpy_dtype, to_numpy
 from ._base import Kit, expect, expect_close, sample
 
 
@@ -58,6 +59,9 @@ class ArrayConformance(Kit):
     def _expect_round_trip(self, array: NDArray, copy: bool | None) -> None:
         converted = convert(array, self.framework, copy=copy)
         framework = get_framework(self.framework)
+        if (device := parse_device(self.device)) != "cpu":
+            (converted,) = admit([array], framework, device, private=bool(copy), for_model=False)
+            expect(device_of(export([converted])[0]) == device, "convert_inputs must put arrays on `device`")
         if "convert_inputs" in hooks_of(framework).implemented and framework.plugin.array_types:
             owner = framework.plugin.backend() if framework.plugin.backend else self.framework
             expect(framework_of(converted).name == owner, "convert_inputs must return its own arrays")

@@ -219,6 +219,11 @@ def to_device(handle: Handle, device: str) -> bool | None:
     """
 
 
+@_hookspec
+def full_precision() -> AbstractContextManager[Any] | None:
+    """Return a context in which a GPU multiplies with all of float32, and not in TF32. Checks run in it."""
+
+
 # Serde: saving, loading and copying.
 
 

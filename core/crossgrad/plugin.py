@@ -1,5 +1,7 @@
 """The public API for plugin authors. The hooks themselves are specified in `crossgrad.hookspecs`."""
 
+from ._compat.cuda import cuda_driver
+from ._compat.private_api import missing_api, private_api
 from ._kernel.arrays import (
     DeviceArray,
     DType,
@@ -33,7 +35,6 @@ from ._kernel.declaration import API_VERSION, Plugin
 from ._kernel.errors import suggest, type_name, with_context
 from ._kernel.function_params import FunctionParams
 from ._kernel.loading import hooks_named
-from ._kernel.private_api import missing_api, private_api
 from ._kernel.rules import AdamRule, AverageRule, Rule, SGDRule, Slots, Step, Stepper
 from ._kernel.tree import ONE_ARRAY, Structure, flatten, is_array, map_arrays
 from ._models.model import wrapper_for
@@ -97,6 +98,7 @@ __all__ = [
     "aligned_empty",
     "convert",
     "counts_now",
+    "cuda_driver",
     "device_of",
     "export",
     "flatten",

@@ -11,14 +11,19 @@ import numpy as np
 from .._kernel.arrays import NDArray, is_differentiable
 from .._kernel.convert import to_numpy
 from .._kernel.tree import Structure, flatten
+from .._training.exactness import full_precision
 from .._training.layer_set import LayerSet
 
 
 @contextlib.contextmanager
 def undisturbed(layers: LayerSet) -> Iterator[None]:
-    """Bring the layers up to date, and put their state and random state back after the block."""
+    """Bring the layers up to date, and put their state and random state back after the block.
+
+    Within it they compute in full precision.
+    """
     layers.pull_from_hosts()
-    with layers.keeping_variables(), layers.keeping_random_state():
+    frameworks = [layer.framework for _, layer in layers]
+    with layers.keeping_variables(), layers.keeping_random_state(), full_precision(frameworks):
         yield
 
 

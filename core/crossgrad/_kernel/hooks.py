@@ -54,6 +54,7 @@ class Hooks:
         self.get_placement = always_answers(hookspecs.get_placement)
         self.list_devices = always_answers(hookspecs.list_devices)
         self.to_device = always_answers(hookspecs.to_device)
+        self.full_precision = may_decline(hookspecs.full_precision)
 
         self.serialize = always_answers(hookspecs.serialize)
         self.deserialize = always_answers(hookspecs.deserialize)

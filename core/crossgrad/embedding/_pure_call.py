@@ -8,12 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from .._kernel.arrays import NDArray, on_cpu
-from .._kernel.convert import export_named, numpy_copies
+from .._kernel.arrays import Portable
+from .._kernel.convert import export_named
 from .._training.interrupts import delays_interrupts
 from ._call import Call, Gradients
 from ._loan import Loan
 from ._values import by_layer
+
+
+def _copy(array: Portable) -> Portable:
+    return np.array(array, order="C") if isinstance(array, np.ndarray) else array.astype(array.dtype)
 
 
 class PureCall(Call):
@@ -28,7 +32,7 @@ class PureCall(Call):
 
     def run_on(
         self, inputs: Sequence[Any], values: Mapping[str, Any], *, also: Collection[str]
-    ) -> tuple[list[NDArray], dict[str, NDArray], set[str]]:
+    ) -> tuple[list[Portable], dict[str, Portable], set[str]]:
         """Return the outputs, the new variables, and the names of the weights that the pass wrote to.
 
         In training the new variables are the state, those weights, and the weights in `also`.
@@ -38,9 +42,9 @@ class PureCall(Call):
         record = self.wanted is not None and loan.keeps_residuals
         with loan.active():
             self._constrain()
-            outputs = [on_cpu(y) for y in self.run(inputs, record=record, keep_state=False)]
+            outputs = self.run(inputs, record=record, keep_state=False)
             if not loan.keeps_residuals:  # an output may be a view of a variable that is about to change back
-                outputs = [np.array(y) for y in outputs]
+                outputs = list(map(_copy, outputs))
         if record and loan.keeps_residuals:
             self._loan = loan
         else:
@@ -50,7 +54,8 @@ class PureCall(Call):
         written, arrays = loan.written(given), loan.arrays()
         state = self._layers.gather(lambda layer: dict.fromkeys(layer.variables().state))
         names = [*state, *also, *sorted(written.difference(also))]
-        return outputs, numpy_copies({name: arrays[name] for name in names}), written
+        new_variables = export_named({name: arrays[name] for name in names})
+        return outputs, {name: _copy(array) for name, array in new_variables.items()}, written
 
     def _constrain(self) -> None:
         for layer, own in self._layers.scatter(dict.fromkeys(self.constrained)).items():

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from .._kernel.arrays import NDArray, on_cpu
+from .._kernel.arrays import Portable, on_cpu
 from .._kernel.cache import BoundedCache
 from .._kernel.contract import Spec, Wanted
 from .._kernel.errors import NotSupportedError, StateError
@@ -115,12 +115,18 @@ class Site:
 
     @delays_interrupts
     def forward(
-        self, inputs: Sequence[Any], values: Mapping[str, Any], seed: int | None = None
-    ) -> tuple[int, list[NDArray], dict[str, NDArray]]:
+        self,
+        inputs: Sequence[Any],
+        values: Mapping[str, Any],
+        seed: int | None = None,
+        *,
+        on_devices: bool = False,
+    ) -> tuple[int, list[Any], dict[str, Any]]:
         """Return a token, the outputs and, in training, the new state. The outputs must be copied at once.
 
         With `restore`, the new state is followed by the weights that the pass has written to. Once the
-        shapes have been read, those are exactly `written`.
+        shapes have been read, those are exactly `written`. The arrays are NumPy's, or with `on_devices`
+        portable ones that may have stayed where they were computed.
         """
         guest, token = self.guest, next(_TOKENS) % 2**31
         with guest.lock:
@@ -129,9 +135,11 @@ class Site:
             self.note_pass(call, outputs, new_state)
             if self.wanted:
                 self._waiting[token] = self._with_residuals[token] = call
-            return token, outputs, new_state
+            if on_devices:
+                return token, outputs, new_state
+            return token, list(map(on_cpu, outputs)), {name: on_cpu(x) for name, x in new_state.items()}
 
-    def note_pass(self, call: Call, outputs: list[NDArray], variables: Collection[str]) -> None:
+    def note_pass(self, call: Call, outputs: Sequence[Portable], variables: Collection[str]) -> None:
         """Keep what a host may ask about the last pass, and check its outputs against any traced shapes."""
         self._last_structure, self.returned = call.output_structure, list(variables)
         if self._foreign_only and self.train:
@@ -141,7 +149,7 @@ class Site:
 
     def _run_in_place(
         self, inputs: Sequence[Any], values: Mapping[str, Any], seed: int | None
-    ) -> tuple[Call, list[NDArray], dict[str, NDArray]]:
+    ) -> tuple[Call, list[Portable], dict[str, Any]]:
         outputs, call = self.guest.forward(
             inputs,
             self.structure,
@@ -152,11 +160,11 @@ class Site:
             seed=seed,
             foreign_only=self._foreign_only,
         )
-        return call, [on_cpu(y) for y in outputs], self.guest.state() if self.train else {}
+        return call, outputs, self.guest.state() if self.train else {}
 
     def _run_purely(
         self, inputs: Sequence[Any], values: Mapping[str, Any], seed: int | None
-    ) -> tuple[Call, list[NDArray], dict[str, NDArray]]:
+    ) -> tuple[Call, list[Portable], dict[str, Any]]:
         self.guest.layers.pull_from_hosts()
         call = self._pure_call(seed)
         expected = [] if self._traced is None else self.written
@@ -185,8 +193,10 @@ class Site:
         inputs: Sequence[Any],
         values: Mapping[str, Any],
         seed: int | None = None,
-    ) -> tuple[list[NDArray | None], dict[str, NDArray]]:
-        """Return the gradients, as `Call.backward` does. `inputs`, `values` and `seed` are the forward's."""
+        *,
+        on_devices: bool = False,
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """Return the gradients, as `Call.backward` does. The other arguments are as for `forward`."""
         with self.guest.lock:
             call = self._waiting.pop(token, None)
             if call is not None:
@@ -195,9 +205,12 @@ class Site:
                 self._finished[token] = call
             of_inputs, of_weights = self.call_for(token, seed).backward(grads, inputs, values)
         checked = [
-            None if grad is None else on_cpu(self.guest.check_gradient(grad, tuple(x.shape)))
+            None if grad is None else self.guest.check_gradient(grad, tuple(x.shape))
             for grad, x in zip(of_inputs, inputs, strict=True)
         ]
+        if on_devices:
+            return checked, of_weights
+        checked = [None if grad is None else on_cpu(grad) for grad in checked]
         return checked, {name: on_cpu(grad) for name, grad in of_weights.items()}
 
     def call_for(self, token: int, seed: int | None) -> Call:

@@ -20,6 +20,7 @@ from .._kernel.loading import hooks_of
 from .._kernel.tree import Structure, flatten
 from .._models.model import Internals, Model, as_model
 from .._models.tracing import Trace, sample_dtypes, trace_model
+from .._training.exactness import full_precision
 from .._training.layer_set import arrays_of
 from ._cases import Case, Freedom, Symbols
 from ._checker import Checker, Witness
@@ -176,7 +177,7 @@ class _Translation:
                 trace = trace_model(self._model, case.X, *case.values(symbols), train=train)
                 trace = trace._replace(graph=simplify(trace.graph))
                 _show_progress(f"crossgrad: checking {mode} mode on {case}")
-                if problems := self._checker.differences(trace, case, train=train):
+                if problems := self._differences(trace, case, train):
                     raise TranslationError(problems)
                 traces.insert(0, trace)
             except TranslationError as error:
@@ -185,6 +186,10 @@ class _Translation:
                 self._limits[f"It does not take {case}: {error.causes[0]}."] = None
         rejected = [case for case in cases if not any(case is each for each in accepted)]
         return [self._without_rejected_ones(trace, rejected, mode) for trace in traces]
+
+    def _differences(self, trace: Trace, case: Case, train: bool) -> list[str]:
+        with full_precision([self._host, *(layer.framework for _, layer in self._model.layers)]):
+            return self._checker.differences(trace, case, train=train)
 
     def _without_rejected_ones(self, trace: Trace, rejected: Sequence[Case], mode: str) -> Trace:
         """A batch norm raises for a single value, where its graph would go on and store a variance of NaN."""
@@ -200,7 +205,7 @@ class _Translation:
         for position, trace in enumerate(traces):
             if (fit := ShapeTest(trace.graph)(case.shapes)) is None:
                 continue
-            problems = self._checker.differences(trace, case, train=train)
+            problems = self._differences(trace, case, train)
             if not problems and not self._hides_a_condition(trace, fit[0], case, symbols, train):
                 return True
             # Tracers take a free size for larger than 1, so a branch on that goes unnoticed.

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
-from .._kernel.private_api import missing_api
+from .._compat.private_api import missing_api
 from ._lookup import private_attribute, require_attributes
 
 # A layer's lists of what it holds, each with the name for an entry that no attribute leads to.

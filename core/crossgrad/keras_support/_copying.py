@@ -9,7 +9,7 @@ from copy import deepcopy
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
-from .._kernel.private_api import private_api
+from .._compat.private_api import private_api
 from .._models.model import Model
 from ..embedding import Guest
 from ._compat import COMPILED_FUNCTIONS

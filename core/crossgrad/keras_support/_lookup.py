@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
-from .._kernel.private_api import missing_api
+from .._compat.private_api import missing_api
 
 
 def private_attribute(framework: ModuleType, owner: object, name: str, purpose: str) -> Any:

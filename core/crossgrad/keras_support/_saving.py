@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .._kernel.private_api import missing_api, private_api
+from .._compat.private_api import missing_api, private_api
 from ._lookup import require_attributes
 
 _SAVE_STATE = "keras.src.saving.saving_lib._save_state"

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from .._kernel.private_api import missing_api, private_api
+from .._compat.private_api import missing_api, private_api
 
 _MODULE = "keras.src.backend.common.global_state"
 _PURPOSE = "keep a model apart from the Keras layer that calls it"

@@ -4,6 +4,7 @@ import contextlib
 from typing import Any
 
 import cupy
+import cupyx
 from cupyx.scipy import sparse, special
 
 from crossgrad import ArgumentTypeError
@@ -21,6 +22,8 @@ def _generator(seed: int | None) -> Any:
 
 class CupyPrimitives(ArrayAPIPrimitives):
     """As everywhere in CuPy, the current device does the computing."""
+
+    checks_matrices = True
 
     def accept(self, x: Any) -> Array:
         if not isinstance(x, cupy.ndarray):
@@ -90,6 +93,20 @@ class CupyPrimitives(ArrayAPIPrimitives):
 
     def sort(self, x: Array, axis: int) -> Array:
         return cupy.sort(x, axis)
+
+    # Unless it is asked to raise, CuPy answers a failed factorisation with numbers that may look right.
+
+    def cholesky(self, x: Array) -> Array:
+        with cupyx.errstate(linalg="raise"):
+            return cupy.linalg.cholesky(x)
+
+    def solve(self, a: Array, b: Array) -> Array:
+        with cupyx.errstate(linalg="raise"):
+            return cupy.linalg.solve(a, b)
+
+    def inv(self, x: Array) -> Array:
+        with cupyx.errstate(linalg="raise"):
+            return cupy.linalg.inv(x)
 
     def sparse_dot(self, matrix: Any, dense: Array) -> Array:
         if dense.dtype.kind not in "fc":  # cuSPARSE has no integers.

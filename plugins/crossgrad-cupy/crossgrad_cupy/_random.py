@@ -1,4 +1,4 @@
-"""Seeding CuPy's global generator."""
+"""Seeding CuPy's global generators, of which each GPU has its own."""
 
 from crossgrad.plugin import hookimpl
 
@@ -7,5 +7,7 @@ from ._arrays import cupy
 
 @hookimpl
 def seed(value: int) -> bool:
-    cupy.random.seed(value)
+    for index in range(cupy.cuda.runtime.getDeviceCount()):
+        with cupy.cuda.Device(index):
+            cupy.random.seed(value)
     return True

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -162,6 +163,13 @@ def _only_cpu() -> bool:
     return jax.default_backend() == "cpu" and not _gpus()
 
 
+def is_on_one_gpu(array: Any) -> bool:
+    if _only_cpu() or not isinstance(array, jax.Array):
+        return False
+    first, *others = array.devices()
+    return not others and first in _gpus()
+
+
 def _export(array: Any) -> Portable:
     if type(array) is Part and _only_cpu():
         return np.asarray(array)
@@ -244,3 +252,8 @@ def convert_inputs(arrays: Sequence[Portable], device: str | None, for_model: bo
 @hookimpl
 def list_devices() -> list[str]:
     return ["cpu", *(f"gpu:{index}" for index in range(len(_gpus())))]
+
+
+@hookimpl
+def full_precision() -> AbstractContextManager[Any]:
+    return jax.default_matmul_precision("highest")

@@ -35,6 +35,11 @@ def list_devices() -> list[str]:
     return HOOKS.list_devices()
 
 
+@hookimpl
+def full_precision() -> Any:
+    return HOOKS.full_precision()
+
+
 def on_device(array: Any, device: str | None) -> Any:
     """Return a copy of any framework's array as the back end's, on a device."""
     (moved,) = HOOKS.convert_inputs(HOOKS.convert_outputs([convert(array, NAME, copy=True)]), device, False)

@@ -1,7 +1,8 @@
 """Tensors to and from portable arrays."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -178,3 +179,18 @@ def convert_inputs(arrays: Sequence[Portable], device: str | None, for_model: bo
 @hookimpl
 def list_devices() -> list[str]:
     return ["cpu", *(device_name(device.name) for device in tf.config.list_logical_devices("GPU"))]
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    before = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(before)
+
+
+@hookimpl
+def full_precision() -> contextlib.AbstractContextManager[None]:
+    return _without_tf32()

@@ -23,6 +23,7 @@ plugin = Plugin(
     module="torch",
     hooks=(
         "crossgrad_torch._arrays",
+        "crossgrad_torch._cudnn",
         "crossgrad_torch._handle",
         "crossgrad_torch._passes",
         "crossgrad_torch._derivatives",

@@ -17,6 +17,7 @@ from crossgrad.plugin import Derivative, Outcome, Precision, Structure, Transfor
 from . import _compat
 from ._arrays import is_inexact
 from ._compat.transforms import is_wrapped
+from ._cudnn import plain_rnns
 from ._handle import TorchHandle
 from ._passes import call_model, own_modes
 
@@ -203,7 +204,12 @@ def derive(
     restore_flags = handle.parts().set_mode(train)
     try:
         # The fused kernels of attention have no second derivative.
-        with own_modes(handle, precision=None), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+        with (
+            own_modes(handle, precision=None),
+            torch.enable_grad(),
+            sdpa_kernel(SDPBackend.MATH),
+            plain_rnns(handle.last_parts.modules),
+        ):
             if derivative.is_mapped:
                 return _vectorised(handle, derivative, arrays, run)
             return derivative.apply(run_on_own_weights, _Autograd(), arrays)

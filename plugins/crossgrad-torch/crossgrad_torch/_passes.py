@@ -12,6 +12,7 @@ from crossgrad.plugin import Precision, Structure, Wanted, flatten, hookimpl
 
 from . import _compat
 from ._arrays import is_inexact, torch_device
+from ._cudnn import plain_rnns
 from ._handle import TorchHandle
 from ._inner_gradients import Start, count_lasting, new_kind_of_call, undo_or_refuse
 from ._sparse import to_marked_dense
@@ -104,7 +105,8 @@ def _forward(
         if wanted is not None or handle.differentiates:
             # torch refuses in-place operations on a leaf, and a model may start with one.
             given = [x.clone() if x.requires_grad else x for x in inputs]
-        outputs, output_structure = call_model(handle.call, handle.params, given, structure, precision)
+        call = handle.call if train or wanted is None else _with_plain_rnns(handle)
+        outputs, output_structure = call_model(call, handle.params, given, structure, precision)
     finally:
         _compat.set_grad_enabled(grad_mode)
         if restore_flags:
@@ -123,6 +125,18 @@ def _forward(
         handle.checked_graph = True
     residuals = (outputs, leaves, weights if wanted.weights else {}, train)
     return outputs, output_structure, residuals
+
+
+def _with_plain_rnns(handle: TorchHandle) -> Any:
+    """Return the model's call for a pass in inference mode that a backward pass may follow."""
+    if handle.placement().device == "cpu":
+        return handle.call
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with plain_rnns(handle.last_parts.modules):
+            return handle.call(*args, **kwargs)
+
+    return call
 
 
 def call_model(

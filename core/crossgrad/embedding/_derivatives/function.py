@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..._kernel.arrays import NDArray, on_cpu
+from ..._kernel.arrays import NDArray, Portable, on_cpu
 from ..._kernel.contract import Spec
 from ..._kernel.convert import export
 from ..._training.derivative import Forward, Mapped, Reverse, Step
@@ -110,10 +110,22 @@ class GuestFunction:
         with self._origin.guest.lock:
             return self._evaluate(self._steps, list(map(on_cpu, export(arrays))))
 
+    @delays_interrupts
+    def on_devices(self, arrays: Sequence[Portable]) -> Sequence[Portable | None]:
+        """Like a call, for portable arrays. A site's pass and its backward pass leave them on their devices.
+
+        Any other step goes through the CPU.
+        """
+        self.require_supported()
+        with self._origin.guest.lock:
+            if isinstance(self._origin, SiteOrigin) and _needs_only_passes(self._steps):
+                return self._run_pass(self._steps, arrays)
+            return self._evaluate(self._steps, list(map(on_cpu, arrays)))
+
     def _evaluate(self, steps: tuple[Step, ...], arrays: Sequence[NDArray]) -> Results:
         origin = self._origin
         if _needs_only_passes(steps):
-            return self._gradients(steps[0], arrays) if steps else origin.run(arrays)
+            return [None if y is None else on_cpu(y) for y in self._run_pass(steps, arrays)]
         if not any(isinstance(step, Mapped) for step in steps):
             return origin.derive(steps, arrays)
         unmappable, kind = origin.guest.unmappable, origin.kind_of(steps)
@@ -127,12 +139,15 @@ class GuestFunction:
         unmappable[kind] = True
         return results
 
-    def _gradients(self, step: Step, arrays: Sequence[NDArray]) -> Results:
-        """Run the ordinary backward pass, which every guest has, and which may have residuals."""
+    def _run_pass(self, steps: tuple[Step, ...], arrays: Sequence[Portable]) -> list[Portable | None]:
+        """Run the forward pass, or the ordinary backward pass, which every guest has."""
+        if not steps:
+            return self._origin.run(arrays)
+        (step,) = steps
         assert isinstance(step, Reverse)
         count = len(arrays) - len(step.targets)
         found = self._origin.gradients(arrays[:count], dict(zip(step.targets, arrays[count:], strict=True)))
-        return [None if found[source] is None else on_cpu(found[source]) for source in step.sources]
+        return [found[source] for source in step.sources]
 
 
 def _needs_only_passes(steps: Sequence[Step]) -> bool:

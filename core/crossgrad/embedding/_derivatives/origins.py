@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._kernel.arrays import NDArray
+from ..._kernel.arrays import NDArray, Portable, on_cpu
 from ..._kernel.contract import Spec
 from ..._kernel.errors import NotSupportedError
 from ..._kernel.tree import Structure
@@ -22,6 +22,7 @@ from .._witness import WITNESS_SIZE, require_same_pass, witness_of
 from .boxes import first_along
 from .hook import Results
 from .nodes import is_coarse
+from .operands import as_operand
 from .whole_model import WholeModel
 
 # A site's token, and then a witness if the pass was mapped and so has no token.
@@ -43,12 +44,12 @@ class Origin(abc.ABC):
         """Return a key for what is likely to decide whether these steps can be vectorised."""
         return steps, self._train, self._input_count
 
-    def run(self, arrays: Sequence[NDArray]) -> Results:
+    def run(self, arrays: Sequence[Portable]) -> list[Any]:
         """Run the forward pass itself."""
         raise NotSupportedError("a call has already run. Only its derivatives can be evaluated.")
 
     @abc.abstractmethod
-    def gradients(self, operands: Sequence[NDArray], grads: Mapping[int, NDArray]) -> list[Any]:
+    def gradients(self, operands: Sequence[Portable], grads: Mapping[int, Portable]) -> list[Any]:
         """Return a gradient or None for each input and variable, given those of some outputs."""
 
     @abc.abstractmethod
@@ -84,10 +85,10 @@ class CallOrigin(Origin):
         self._live = live
         call.is_differentiated = True
 
-    def _values(self, arrays: Sequence[NDArray]) -> dict[str, NDArray] | None:
+    def _values(self, arrays: Sequence[Portable]) -> dict[str, Portable] | None:
         return None if self._live else dict(zip(self._names, arrays[self._input_count :], strict=False))
 
-    def gradients(self, operands: Sequence[NDArray], grads: Mapping[int, NDArray]) -> list[Any]:
+    def gradients(self, operands: Sequence[Portable], grads: Mapping[int, Portable]) -> list[Any]:
         dY = [grads.get(position) for position, _ in enumerate(self._call.output_structure.paths())]
         inputs = operands[: self._input_count]
         return self._in_order(self._call.backward(dY, inputs, self._values(operands)))
@@ -109,23 +110,26 @@ class SiteOrigin(Origin):
         self._seed_of = seed_of
         self._seed_at = self._input_count + len(variables)
 
-    def _unpack(self, arrays: Sequence[NDArray]) -> tuple[Sequence[NDArray], dict[str, NDArray], int | None]:
+    def _unpack(self, arrays: Sequence[Portable]) -> tuple[list[Any], dict[str, Any], int | None]:
         """Return one example's inputs, variables and seed."""
         named = zip(self._specs.items(), arrays[self._input_count :], strict=False)
-        values = {name: value.astype(spec.dtype, copy=False) for (name, spec), value in named}
-        seed = self._seed_of(arrays[self._seed_at]) if self._train else None
-        return arrays[: self._input_count], values, seed
+        layers = self.guest.layers
+        values = {name: as_operand(value, layers, spec.dtype) for (name, spec), value in named}
+        seed = self._seed_of(on_cpu(arrays[self._seed_at])) if self._train else None
+        return [as_operand(x, layers) for x in arrays[: self._input_count]], values, seed
 
-    def run(self, arrays: Sequence[NDArray]) -> Results:
+    def run(self, arrays: Sequence[Portable]) -> list[Any]:
         site, drew_before = self._site, self._site.drew_foreign_numbers
         receipt = np.zeros(_RECEIPT_SIZE, np.int32)
-        receipt[0], outputs, variables = site.forward(*self._unpack(arrays))
+        receipt[0], outputs, variables = site.forward(*self._unpack(arrays), on_devices=True)
         site.drew_foreign_numbers |= drew_before  # in a loop, any example counts
         return [*outputs, *variables.values(), receipt]
 
-    def gradients(self, operands: Sequence[NDArray], grads: Mapping[int, NDArray]) -> list[Any]:
-        dY = [grads.get(position) for position, _ in enumerate(self._site.output_structure.paths())]
-        return self._in_order(self._site.backward(int(operands[-1].flat[0]), dY, *self._unpack(operands)))
+    def gradients(self, operands: Sequence[Portable], grads: Mapping[int, Portable]) -> list[Any]:
+        given = {position: as_operand(grad, self.guest.layers) for position, grad in grads.items()}
+        dY = [given.get(position) for position, _ in enumerate(self._site.output_structure.paths())]
+        token = int(on_cpu(operands[-1]).flat[0])
+        return self._in_order(self._site.backward(token, dY, *self._unpack(operands), on_devices=True))
 
     def derive(self, steps: tuple[Step, ...], arrays: Sequence[NDArray]) -> Results:
         derivative = self._derivative(steps)

@@ -8,7 +8,7 @@ from typing import Any, Self
 import jax
 
 from crossgrad.embedding import Guest, GuestFunction, Site, Spec
-from crossgrad.plugin import NDArray, Structure, Wanted
+from crossgrad.plugin import Portable, Structure, Wanted
 
 from .primitive import Differentiable, Operation
 from .recomputation import in_checkpoint, refusing_draws
@@ -101,11 +101,11 @@ class _Pass(Operation):
         call.output_structure, call.is_traced = site.output_structure, True
         return [Spec((*self.examples, *spec.shape), spec.dtype) for spec in specs]
 
-    def __call__(self, arrays: Sequence[NDArray]) -> Sequence[NDArray | None]:
+    def __call__(self, arrays: Sequence[Portable]) -> Sequence[Portable | None]:
         call, site = self.call, self.site
         watched = refusing_draws(call.guest) if call.must_not_draw else contextlib.nullcontext()
         with call.guest.lock, watched:
-            results = self.function(arrays)
+            results = self.function.on_devices(arrays)
             call.returned, call.output_structure = site.returned, site.output_structure
         return results
 

@@ -15,7 +15,7 @@ from .._compat.jax import is_abstract, is_exporting
 from .call import GuestCall
 from .offsets import offset_between, offset_name, offset_spec, with_offset
 from .pure_function import PureFunction
-from .values import Arrays, as_jax, as_key, checked_variable, merged
+from .values import Arrays, as_jax, as_key, checked_variable, merged, on_default_device
 
 # It is not empty, because an eager `shard_map` in JAX 0.7 fails on an empty array.
 _NO_KEY = np.zeros(1, np.uint32)
@@ -97,7 +97,8 @@ class Embedded(PureFunction):
         # A trace freezes these copies. The count tells a wrapped function not to keep such a trace.
         if arrays and isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer):
             self._weights_read_by_traces += 1
-        return dict(zip(arrays, self._guest.adopt(list(arrays.values()), None), strict=True))
+        adopted = self._guest.adopt(list(arrays.values()), None)
+        return dict(zip(arrays, map(on_default_device, adopted), strict=True))
 
     def __call__(self, params: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         """Return the output in inference mode. `params` may hold state too; what it lacks is the model's."""

@@ -5,7 +5,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -16,11 +16,11 @@ from jax.interpreters import ad, batching, mlir
 
 from crossgrad import NotSupportedError
 from crossgrad.embedding import GuestFunction, Spec
-from crossgrad.plugin import NDArray, is_differentiable
+from crossgrad.plugin import NDArray, Portable, is_differentiable
 
 from .._arrays import conjugate
 from .._compat.jax import vary_over, varying_axes, varying_like
-from .callback import call_at_once, call_from_graph
+from .callback import call_at_once, call_from_cpu, call_from_gpu, call_through_cpu
 from .values import jax_dtype
 
 _guest: Any = Primitive("crossgrad_guest")
@@ -64,8 +64,8 @@ class Operation:
         return [Spec((*self.examples, *spec.shape), spec.dtype) for spec in self.specs]
 
     # JAX's caches hold a callable weakly. They would keep anything else alive, and its residuals with it.
-    def __call__(self, arrays: Sequence[NDArray]) -> Sequence[NDArray | None]:
-        return self.function(arrays)
+    def __call__(self, arrays: Sequence[Portable]) -> Sequence[Portable | None]:
+        return self.function.on_devices(arrays)
 
     def mapped(self, sources: Sequence[int], size: int) -> Self:
         function, examples = self.function.mapped(sources), (size, *self.examples)
@@ -93,7 +93,7 @@ class Differentiable(NamedTuple):
     differentiable_count: int
 
 
-def _run(operation: Operation, arrays: Sequence[NDArray]) -> list[NDArray]:
+def _run(operation: Operation, arrays: Sequence[Portable]) -> list[Portable]:
     """Return the results, with zeros where there are none."""
     results = [None] * len(operation.result_specs()) if 0 in operation.examples else operation(arrays)
     if all(result is not None for result in results):
@@ -116,10 +116,15 @@ def _result_types(*operands: Any, operation: Operation) -> list[Any]:
     return [varying_like(operands[-1], each) for each in types]
 
 
-def _in_graph(*operands: Any, operation: Operation) -> list[jax.Array]:
+def _in_graph(call_back: Callable[..., Any], *operands: Any, operation: Operation) -> list[jax.Array]:
     # Only here is it certain that this will run: a forward derivative may be traced just to be transposed.
     operation.function.require_supported()
-    return call_from_graph(functools.partial(_run, operation), operands, operation.result_specs())
+    return call_back(functools.partial(_run, operation), operands, operation.result_specs())
+
+
+def _lower_to(call_back: Callable[..., Any], platform: str | None) -> None:
+    rule = mlir.lower_fun(functools.partial(_in_graph, call_back), multiple_results=True)
+    mlir.register_lowering(_guest, rule, platform)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, operation: Operation) -> tuple[Any, Any]:
@@ -180,7 +185,9 @@ def _vmap(operands: Sequence[Any], axes: Sequence[int | None], *, operation: Ope
 
 _guest.def_impl(_evaluate)
 _guest.def_abstract_eval(_result_types)
-mlir.register_lowering(_guest, mlir.lower_fun(_in_graph, multiple_results=True))
+_lower_to(call_from_cpu, "cpu")
+_lower_to(call_from_gpu, "cuda")
+_lower_to(call_through_cpu, platform=None)
 ad.primitive_jvps[_guest] = _jvp
 ad.primitive_transposes[_guest] = _transpose
 batching.primitive_batchers[_guest] = _vmap

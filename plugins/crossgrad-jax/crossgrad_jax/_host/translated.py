@@ -12,14 +12,15 @@ from crossgrad.plugin import Spec, is_differentiable, suggest
 from .. import _table
 from .._compat.symbolic import inconclusive_error
 from .pure_function import PureFunction
-from .values import Arrays, as_jax, as_key, checked_variable, merged
+from .values import Arrays, as_jax, as_key, checked_variable, merged, on_default_device
 
 
 def _made_donatable(arrays: Arrays) -> Arrays:
     """Move arrays into JAX's own memory, one at a time. It cannot reuse memory that it shares with NumPy."""
     with jax.ensure_compile_time_eval():
         for name in arrays:
-            arrays[name] = jax.device_put(arrays[name], may_alias=False).block_until_ready()
+            placed = on_default_device(arrays[name])
+            arrays[name] = jax.device_put(placed, may_alias=False).block_until_ready()
     return arrays
 
 

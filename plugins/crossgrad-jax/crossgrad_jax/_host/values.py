@@ -10,6 +10,9 @@ import numpy as np
 from crossgrad import ArgumentTypeError, ConversionError, ShapeError
 from crossgrad.plugin import DType, Spec, convert, is_differentiable, type_name
 
+from .._arrays import is_on_one_gpu
+from .._compat.jax import outside_traces
+
 Arrays = dict[str, jax.Array]
 
 
@@ -26,6 +29,14 @@ def as_jax(array: Any) -> Any:
             'Call jax.config.update("jax_enable_x64", True) at the start of the program.'
         )
     return jnp.asarray(values)
+
+
+def on_default_device(array: jax.Array) -> jax.Array:
+    """Move an array that merely came from NumPy to where JAX computes, or each call would move it again."""
+    if jax.default_backend() == "cpu" or array.committed or is_on_one_gpu(array):
+        return array
+    with outside_traces():
+        return jax.device_put(np.asarray(array))
 
 
 def jax_dtype(dtype: DType) -> DType:

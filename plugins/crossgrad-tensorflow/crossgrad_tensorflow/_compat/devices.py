@@ -1,12 +1,10 @@
 """TensorFlow's full device names, and a way around the CUDA stream that it keeps to itself."""
 
-import ctypes
 import functools
-import sys
 
 import tensorflow as tf
 
-from crossgrad import DeviceError
+from crossgrad.plugin import cuda_driver
 
 
 @functools.cache
@@ -26,30 +24,11 @@ def tf_device(name: str) -> str:
 CPU = tf_device("cpu")
 
 
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-
-
-def _cuda(function: str, *args: object) -> None:
-    if status := getattr(_driver(), function)(*args):
-        raise DeviceError(f"the CUDA driver's {function} failed with status {status}")
-
-
 def wait_for_gpu(ordinal: int) -> None:
     """Wait for every framework's work on a GPU.
 
     A DLPack producer orders its work before a stream that the consumer names. TensorFlow does not
     reveal its stream, and that stream does not wait for the default one.
     """
-    device, context = ctypes.c_int(), ctypes.c_void_p()
-    _cuda("cuDeviceGet", ctypes.byref(device), ordinal)
-    _cuda("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
-    try:
-        _cuda("cuCtxPushCurrent_v2", context)
-        try:
-            _cuda("cuCtxSynchronize")
-        finally:
-            _cuda("cuCtxPopCurrent_v2", ctypes.byref(context))
-    finally:
-        _cuda("cuDevicePrimaryCtxRelease_v2", device)
+    with cuda_driver(ordinal) as call:
+        call("cuCtxSynchronize")

@@ -4,7 +4,7 @@ import pkgutil
 from types import ModuleType
 from typing import Any
 
-from .errors import NotSupportedError
+from .._kernel.errors import NotSupportedError
 
 
 def missing_api(framework: ModuleType, name: str, purpose: str) -> NotSupportedError:

@@ -1,0 +1,1 @@
+"""What several plugins need where a framework has no public way to do something."""

@@ -22,6 +22,10 @@ from torch.autograd.function import FunctionCtx
 
 from crossgrad.plugin import AdamRule, missing_api, private_api
 
+from .triton import keep_triton_from_crashing
+
+keep_triton_from_crashing()
+
 # Grad mode and autocast
 
 # The public function builds a context manager in each call, which shows in a small model's time.

@@ -83,12 +83,14 @@ class Runner:
         prepared = [_Prepared(*pair, positions) for pair in zip(program.variants, plans, strict=True)]
         inference = [each for each in prepared if not each.variant.train]
         training = [each for each in prepared if each.variant.train] or inference
-        self._by_mode = inference, training
-        self._updated = [
-            sorted({name for each in mode for name in each.plan.graph.updated}) for mode in self._by_mode
-        ]
+        # These are dicts because torch 2.10's compiler cannot index a list with a bool.
+        self._by_mode = {False: inference, True: training}
+        self._updated = {
+            train: sorted({name for each in mode for name in each.plan.graph.updated})
+            for train, mode in self._by_mode.items()
+        }
         # Made now, since a host's compiler may not be able to follow code that builds strings.
-        self._what_fits = [self._describe_fits(train) for train in (False, True)]
+        self._what_fits = {train: self._describe_fits(train) for train in (False, True)}
         self.constants: list[NDArray] = list(by_id.values())
         self.draws = any(each.draws for each in prepared)
         self._needs_key = self.draws and table.new_key(0) is not None

@@ -37,10 +37,14 @@ def shape_of(x: Tensor) -> Ints:
 
 
 def smaller(first: int, second: int) -> Any:
+    if isinstance(first, int) and isinstance(second, int):  # torch 2.10 cannot compile sym_min of those
+        return builtins.min(first, second)
     return torch.sym_min(first, second)  # type: ignore[no-untyped-call]
 
 
 def larger(first: int, second: int) -> Any:
+    if isinstance(first, int) and isinstance(second, int):
+        return builtins.max(first, second)
     return torch.sym_max(first, second)  # type: ignore[no-untyped-call]
 
 
@@ -591,7 +595,9 @@ class _CustomGradient(torch.autograd.Function):
         # The backward pass runs outside autocast, and needs it to combine what autocast has narrowed.
         ctx.autocast = None
         device = output[0].device.type
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        # The usual devices are named because torch 2.10's compiler cannot follow the question.
+        has_autocast = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
+        if has_autocast and torch.is_autocast_enabled(device):
             ctx.autocast = device, torch.get_autocast_dtype(device)
 
     @staticmethod

@@ -207,6 +207,11 @@ def is_hook_carrier(function: type) -> bool:
     return function is _api("torch.nn.modules._functions.BackwardHookFunction")
 
 
+def is_input_saver(function: type) -> bool:
+    """Return whether an `autograd.Function` only holds a checkpoint's inputs, as one does in torch 2.10."""
+    return (function.__module__, function.__name__) == ("torch.utils.checkpoint", "_NoopSaveInputs")
+
+
 def has_backward_hooks(module: nn.Module) -> bool:
     names = ("backward_hooks", "backward_pre_hooks")
     of_all_modules = (_api(f"torch.nn.modules.module._global_{name}") for name in names)

@@ -47,7 +47,7 @@ class CustomFunctions:
         application = _Application(recorder, function, args, kwargs, needed)
         if function.__name__ == "CheckpointFunction":
             recorder.refuse("reentrant checkpointing hides gradients. Pass use_reentrant=False")
-        elif any(needed):
+        elif any(needed) and not compat.is_input_saver(function):
             try:
                 with recorder.tracer.at(recorder.places.current()):
                     return application.with_own_gradient()

@@ -126,7 +126,8 @@ def embedding_bag(
     """Mode 0 is the sum, and 1 the mean. Only the first result is public."""
     if mode > 1 or by_frequency:
         raise Untranslatable("an EmbeddingBag with mode='max' or scale_grad_by_freq has no translation")
-    positions, count = torch.arange(ids.shape[0], device=ids.device), offsets.shape[0] - has_last_offset
+    positions = torch.arange(ids.shape[0], device=ids.device)
+    count = offsets.shape[0] - int(has_last_offset)
     # One spare slot takes the offsets of the empty bags at the end.
     starts = offsets.new_zeros(ids.shape[0] + 1).index_add(
         0, offsets[:count], torch.ones_like(offsets[:count])

@@ -1,6 +1,7 @@
 """Saving over a file: kills, full disks, permissions and links."""
 
 import errno
+import fcntl
 import os
 import random
 import stat
@@ -112,6 +113,35 @@ def test_the_file_is_synced_before_it_is_renamed_and_the_folder_after(tmp_path, 
     monkeypatch.setattr(os, "replace", lambda *paths: (events.append("rename"), replace(*paths)))
     small(1).to_disk(tmp_path / "model")
     assert events[-3:] == [(tmp_path / "model").stat().st_size, "rename", "folder"]
+
+
+def as_on_macos(monkeypatch, full_sync):
+    """Linux has no F_FULLFSYNC, so `full_sync` gets the descriptor in its place."""
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", lambda descriptor, command: {51: full_sync}[command](descriptor))
+
+
+def test_macos_empties_the_drives_cache_before_the_rename_and_after(tmp_path, monkeypatch):
+    model, events, replace = small(1), [], os.replace
+    as_on_macos(monkeypatch, lambda descriptor: events.append(os.fstat(descriptor).st_ino))
+    monkeypatch.setattr(os, "replace", lambda *paths: (events.append("rename"), replace(*paths)))
+    model.to_disk(tmp_path / "model")
+    assert events == [(tmp_path / "model").stat().st_ino, "rename", tmp_path.stat().st_ino]
+
+
+def test_macos_saves_without_a_full_sync_and_not_after_a_failed_one(tmp_path, monkeypatch):
+    def refuse(descriptor):
+        raise OSError(number, os.strerror(number))
+
+    first, second = small(1), small(2)
+    as_on_macos(monkeypatch, refuse)
+    number = errno.ENOTSUP
+    first.to_disk(tmp_path / "model")
+    number = errno.EIO
+    with pytest.raises(OSError, match=os.strerror(errno.EIO)):
+        second.to_disk(tmp_path / "model")
+    assert (tmp_path / "model").read_bytes() == first.to_bytes()
 
 
 def test_a_file_system_without_hard_links(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.processes import run_code
 
 import crossgrad as cg
 from crossgrad_isolate import RemoteError, WorkerError, isolate
@@ -32,6 +33,24 @@ def test_a_wrong_interpreter_path_says_what_to_pass(tmp_path):
         isolate("a:b", python=tmp_path / "nowhere/python")
     with pytest.raises(WorkerError, match="old-env/bin/python"):
         isolate("a:b", python=tmp_path)
+
+
+def test_windows_gets_an_error_that_names_the_way_out():
+    output = run_code("""
+        import os, select, signal, sys
+        import crossgrad as cg
+        import crossgrad_isolate
+
+        del os.register_at_fork, os.killpg, os.memfd_create, select.poll, signal.SIGKILL
+        sys.modules["fcntl"] = None
+        cg.convert([], "isolate")
+        sys.platform = "win32"
+        try:
+            crossgrad_isolate.isolate("a:b")
+        except cg.NotSupportedError as error:
+            print(error)
+    """)
+    assert re.fullmatch(r"cannot isolate 'a:b' on Windows: .* Run under WSL, .*\n", output)
 
 
 def test_a_program_that_is_not_python_says_so():

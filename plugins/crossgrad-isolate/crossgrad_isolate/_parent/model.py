@@ -81,7 +81,13 @@ def isolate(
     Raises:
         WorkerError: The worker cannot start, or its environment will not do.
         RemoteError: The factory cannot be imported, or has raised.
+        NotSupportedError: This is Windows.
     """
+    if sys.platform == "win32":
+        raise cg.NotSupportedError(
+            f"cannot isolate {factory!r} on Windows: a worker needs the pipes and process groups of Linux "
+            "or macOS. Run under WSL, or install the model's framework here and use cg.wrap."
+        )
     _check_factory(factory)
     _check_mapping("kwargs", kwargs, object)
     _check_mapping("env", env, str)

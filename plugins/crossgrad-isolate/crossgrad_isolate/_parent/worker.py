@@ -273,4 +273,5 @@ def _after_fork() -> None:
         worker.abandon()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+if hasattr(os, "register_at_fork"):  # Windows has no fork, and must get as far as the error in `isolate`.
+    os.register_at_fork(after_in_child=_after_fork)

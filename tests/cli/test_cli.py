@@ -113,7 +113,9 @@ def test_the_demo_learns_quietly_and_leaves_only_its_plot(tmp_path, has):
         assert "stages: torch, tensorflow, mxnet\n" in result.stdout
     else:
         assert "stages: torch, tensorflow\nmxnet is left out" in result.stdout
-    assert float(re.search(r"^test accuracy: (\d\.\d\d)$", result.stdout, re.MULTILINE)[1]) >= 0.95
+    accuracy = re.search(r"^test accuracy: (\d\.\d\d)$", result.stdout, re.MULTILINE)[1]
+    assert float(accuracy) >= 0.95
+    assert result.stdout.endswith(f"449 of 449 digits\ntest accuracy in torch: {accuracy}\n")
     assert os.listdir(tmp_path) == ["demo.png"]
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
 
@@ -136,6 +138,7 @@ def test_the_demo_without_frameworks_on_a_terminal(tmp_path):
     assert b"training: 100%" in shown
     assert "stages: none" in result.stdout and "torch is left out" in result.stdout
     assert "test accuracy: 0.9" in result.stdout
+    assert "not translated: no stage is of a framework that can host" in result.stdout
 
 
 @pytest.mark.needs(*DEMO)

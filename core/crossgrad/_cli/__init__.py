@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from .. import CrossgradError, __version__
 
 COMMANDS = {
-    "demo": "train one model across the installed frameworks, on handwritten digits",
+    "demo": "train one model across the installed frameworks, and translate it into one of them",
     "plugins": "list the installed plugins, and say why any cannot load",
     "inspect": "list what a checkpoint holds, and verify its checksums",
     "port": "write a model as source code for another framework, and check it",

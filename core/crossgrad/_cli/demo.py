@@ -1,16 +1,18 @@
-"""`crossgrad demo`: trains a chain with one stage from each framework, saves it and loads it."""
+"""`crossgrad demo`: trains a chain with one stage from each framework, reloads it and translates it."""
 
 import argparse
 import importlib.util
 import os
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from .. import Model, NoPluginError, StateError, seed
+from .. import Model, NoPluginError, StateError, convert, seed, translate
 from .._kernel.discovery import DEMO_FRAMEWORKS, get_framework
-from ..plugin import with_context
+from .._kernel.loading import hooks_of
+from ..plugin import to_numpy, with_context
 from . import digits, plot
 from .loading import add_verbose, diverted_output, load
 
@@ -59,10 +61,13 @@ def run(args: argparse.Namespace) -> int:
     reloaded = digits.build_model(stages, training)
     print(f"saved and reloaded: {_reload(model, reloaded, test):,} bytes, same outputs")
     result = f"test accuracy: {digits.accuracy(reloaded, test):.2f}"
-    print(result)
+    print(result, flush=True)
     if args.plot:
         plot.draw(args.plot, f"stages: {names}; {result}", losses, test, digits.classify(reloaded, test))
         print(f"plot: {args.plot}")
+    with diverted_output(args.verbose):
+        ending = _translation_report(reloaded, stages, test)
+    print(ending)
     return 0
 
 
@@ -93,3 +98,25 @@ def _reload(model: Model, fresh: Model, test: digits.Digits) -> int:
     if not np.allclose(fresh.predict(test.X), model.predict(test.X), rtol=1e-5, atol=1e-5):
         raise StateError("the reloaded model's outputs differ from the trained model's. Please report this.")
     return size
+
+
+def _translation_report(model: Model, stages: Sequence[str], test: digits.Digits) -> str:
+    """Translate the model into the first stage's framework that can host it, and score the result."""
+    hooks = {name: hooks_of(get_framework(name)) for name in stages}
+    hosts = [name for name in stages if {"host_program", "porter"} <= set(hooks[name].implemented)]
+    if not hosts:
+        return "not translated: no stage is of a framework that can host a translated model"
+    for name in stages:
+        if "trace" not in hooks[name].implemented:
+            return f"not translated: the {name} plugin cannot trace its stage"
+    host = hosts[0]
+    layer = translate(model, host, test.X[: digits.BATCH], train=False)
+    # Each framework calls its layers in its own way, which its porter knows.
+    porter = hooks[host].porter()
+    output, _ = porter.call(layer, porter.variables_of(layer), [convert(test.X, host)], {}, train=False)
+    labels = to_numpy(output).argmax(axis=1)
+    alike = np.sum(labels == digits.classify(model, test))
+    return (
+        f"translated into {host} alone: same answer for {alike} of {len(labels)} digits\n"
+        f"test accuracy in {host}: {np.mean(labels == test.Y):.2f}"
+    )

@@ -36,36 +36,48 @@ plugins:
 nav:
   - Start here: index.md
   - install.md
-  - Guides:
+  - Wrap and chain:
       - training.md
       - branches.md
-      - Embedding:
-          - embedding/index.md
-          - embedding/torch.md
-          - embedding/keras.md
-          - embedding/gluon.md
-          - embedding/jax.md
-          - embedding/thinc.md
-          - embedding/derivatives.md
+  - Embed:
+      - embedding/index.md
+      - embedding/torch.md
+      - embedding/keras.md
+      - embedding/jax.md
+      - embedding/gluon.md
+      - embedding/thinc.md
+      - embedding/derivatives.md
+  - Translate:
       - translation.md
       - serving.md
       - porting.md
+  - Guides:
       - checkpoints.md
       - devices.md
-      - compiling.md
       - checking.md
+      - compiling.md
+      - config.md
       - ops.md
       - isolation.md
       - moving-off-mxnet.md
       - from-thinc.md
       - examples.md
-      - plugin-tutorial.md
-      - graph.md
+  - Frameworks:
+      - frameworks/torch.md
+      - frameworks/tensorflow.md
+      - frameworks/keras.md
+      - frameworks/jax.md
+      - frameworks/mxnet.md
+      - frameworks/thinc.md
+      - frameworks/cupy.md
   - Reference:
+      - guarantees.md
       - sharp-edges.md
       - performance.md
-      - checkpoint-format.md
-      - config.md
       - command-line.md
+      - checkpoint-format.md
       - api.md
+  - Extending crossgrad:
+      - plugin-tutorial.md
+      - graph.md
       - architecture.md

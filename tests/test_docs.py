@@ -1,13 +1,15 @@
-"""Runs the Python blocks of every page and README.
+"""Runs the Python blocks of every page and README, and holds the pages' lists of names to the code.
 
 A page's blocks run in order, in one namespace, in a temporary folder. `<!-- needs: torch, jax -->` names the
 page's modules, and `<!-- not run: reason -->` on the line before a block leaves that block out.
 All pages share this process, so that each framework is imported once.
 """
 
+import json
 import os
 import re
 import runpy
+import subprocess
 import sys
 import textwrap
 from pathlib import Path
@@ -15,6 +17,7 @@ from pathlib import Path
 import pytest
 
 from crossgrad import hookspecs
+from crossgrad.ops import Ops
 
 ROOT = Path(__file__).parent.parent
 PATTERNS = ("*.md", "docs/**/*.md", "plugins/*/README.md", "examples/**/README.md")
@@ -117,3 +120,46 @@ def test_the_reference_lists_every_hook_in_the_order_of_the_spec():
         r"^::: crossgrad\.hookspecs\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE
     )
     assert listed == [name for name, value in vars(hookspecs).items() if hasattr(value, "crossgrad_spec")]
+
+
+def table_of(page, header):
+    """Return the rows of the table with that header. Each cell is the list of the names that it quotes."""
+    table = (ROOT / page).read_text(encoding="utf-8").split(f"{header}\n")[1].split("\n\n")[0]
+    rows = [line.strip("|").split("|") for line in table.splitlines()[1:]]
+    return [[re.findall(r"`([\w.-]+)`", cell) for cell in row] for row in rows]
+
+
+PRINT_CORE_NAMES = """
+import json
+import crossgrad as cg
+from crossgrad._kernel.discovery import all_frameworks
+
+of_plugins = {name for framework in all_frameworks() for name in framework.plugin.layers}
+tables = vars(cg.registry).items()
+print(json.dumps([[kind, name] for kind, table in tables for name in table.get_all().keys() - of_plugins]))
+"""
+
+
+def test_the_manual_lists_the_names_that_the_core_registers():
+    # Other tests register names of their own, so this asks a new process.
+    registered = json.loads(subprocess.check_output([sys.executable, "-c", PRINT_CORE_NAMES]))
+    rows = table_of("docs/config.md", "| table | names | factories |")
+    assert sorted([kind, name] for (kind,), names, _ in rows for name in names) == sorted(registered)
+
+
+def test_the_manual_lists_the_names_that_the_plugins_declare():
+    # No environment has every plugin, so this reads their declarations.
+    declared = {}
+    for path in ROOT.glob("plugins/*/crossgrad_*/__init__.py"):
+        if layers := re.search(r"layers=\{(.*?)\}", path.read_text(encoding="utf-8"), re.DOTALL):
+            declared[path.parents[1].name] = re.findall(r'"(.+?)":', layers[1])
+    assert {plugin: names for (plugin,), names in table_of("docs/config.md", "| plugin | name |")} == declared
+
+
+def test_the_theano_style_names_lead_from_no_operation_to_a_real_one():
+    rows = table_of("docs/ops.md", "| there | here |")
+    assert sum(len(there) for there, _ in rows) >= 33
+    for there, here in rows:
+        assert not any(hasattr(Ops, name) for name in there), there
+        assert here, there
+        assert all(hasattr(Ops, name) for name in here), here

@@ -48,6 +48,9 @@ from ._training.forks import refuse_after_fork
 from ._training.former_names import FormerNames
 from ._training.function_state import FunctionState, Requests
 from ._training.penalties import counts_now
+from ._vjp.handle import VjpHandle
+from ._vjp.hooks import VjpHooks
+from ._vjp.modules import ModuleParts, Modules
 from .driver import Driver
 from .hookspecs import hookimpl
 
@@ -68,6 +71,8 @@ __all__ = [
     "FunctionParams",
     "FunctionState",
     "Handle",
+    "ModuleParts",
+    "Modules",
     "NDArray",
     "NativeOptimizer",
     "Outcome",
@@ -93,6 +98,8 @@ __all__ = [
     "Transforms",
     "Untraceable",
     "Variables",
+    "VjpHandle",
+    "VjpHooks",
     "Wanted",
     "Widths",
     "aligned_empty",

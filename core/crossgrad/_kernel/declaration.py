@@ -15,7 +15,7 @@ class Plugin:
 
     Attributes:
         module: The framework's top-level module, such as `"torch"`.
-        hooks: The modules that hold the hook implementations. They are imported on first use.
+        hooks: The modules, or `"module:object"`s, that hold the hooks. They are imported on first use.
         api: The plugin API version that the plugin needs.
         array_types: Dotted names of the framework's array classes. Empty if it computes on NumPy arrays.
         model_types: Dotted names of the classes that `cg.wrap` hands to this plugin.

@@ -109,6 +109,40 @@ def test_an_extension_wraps_hooks_and_their_defaults(tmp_path):
     assert "norm" not in run_code(code, path=[tmp_path], CROSSGRAD_DISABLE_PLUGINS="spy")
 
 
+FAILING_EXTENSIONS = {
+    "plain": "@hookimpl\ndef forward(inputs):\n    check(inputs)",
+    "before": "@hookimpl(wrapper=True)\ndef forward(inputs):\n    check(inputs)\n    return (yield)",
+    "after": "@hookimpl(wrapper=True, specname='forward')\ndef guard(inputs):\n"
+    "    result = yield\n    check(inputs)\n    return result",
+    "old_style": "@hookimpl(hookwrapper=True)\ndef forward(inputs):\n"
+    "    (yield).get_result()\n    check(inputs)",
+}
+
+
+def test_an_extensions_error_names_it_and_the_models_own_error_does_not(tmp_path):
+    for length, (name, hook) in enumerate(FAILING_EXTENSIONS.items(), 1):
+        check = f"def check(inputs):\n    if len(inputs[0]) == {length}:\n        raise KeyError('mine')\n"
+        (tmp_path / f"{name}.py").write_text(HEADER + check + hook)
+    declare(tmp_path, "failing", "crossgrad.extensions", **{name: name for name in FAILING_EXTENSIONS})
+    code = """
+        import warnings, numpy as np, crossgrad as cg
+        warnings.simplefilter("ignore")  # pluggy warns when an old-style wrapper raises
+        model = cg.wrap(lambda x: x + np.ones(2), framework="numpy")
+        for shape in [(1, 2), (2, 2), (3, 2), (4, 2), (5, 3), (5, 2)]:
+            try:
+                print(model.predict(np.ones(shape)).sum())
+            except cg.CrossgradError as error:
+                print(isinstance(error, KeyError), *str(error).split())
+    """
+    *from_extensions, from_model, result = run_code(code, path=[tmp_path]).splitlines()
+    for name, line in zip(FAILING_EXTENSIONS, from_extensions, strict=True):
+        assert line.startswith("True layer")
+        assert line.endswith(f"the extension {name!r} raised in its `forward` hook: KeyError: 'mine'")
+    assert "Check that this layer takes such an input" in from_model
+    assert "extension" not in from_model
+    assert result == "20.0"
+
+
 def test_a_framework_without_its_plugin_says_what_to_install(has):
     name = next(name for name in ("mxnet", "thinc") if not has(f"crossgrad_{name}"))
     foreign = type("Block", (), {"__module__": f"{name}.layers"})()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import importlib
 import pkgutil
 import random
 import threading
@@ -22,6 +21,7 @@ from .framework import Framework
 from .hooks import HOOK_NAMES, Hooks
 
 _DEFAULT_HOOKS = "crossgrad._builtin.defaults:Defaults"
+_NAMING_ERRORS = "crossgrad._builtin.extensions:naming_errors"
 
 _loaded: dict[Framework, Hooks] = {}
 _loading = threading.RLock()
@@ -56,7 +56,7 @@ def _load(framework: Framework) -> Hooks:
             return _loaded[framework]
         framework.check()
         try:
-            manager = checked_manager([importlib.import_module(name) for name in framework.plugin.hooks])
+            manager = checked_manager([pkgutil.resolve_name(name) for name in framework.plugin.hooks])
         except (Exception, SystemExit) as error:
             framework.problem = PluginError(_explain(framework.plugin, error))
             framework.problem.__cause__ = error
@@ -68,7 +68,7 @@ def _load(framework: Framework) -> Hooks:
         implemented = implemented_hooks(manager)
         for name, extension in extensions().items():
             if not isinstance(extension, PluginError):
-                manager.register(extension, f"extension {name}")
+                manager.register(pkgutil.resolve_name(_NAMING_ERRORS)(name, extension), f"extension {name}")
         hooks = _loaded[framework] = Hooks(manager, make_defaults(framework), implemented)
         if _seed_for_later_frameworks is not None:
             _seed_only_the_framework(hooks, _seed_for_later_frameworks)

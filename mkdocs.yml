@@ -80,4 +80,5 @@ nav:
   - Extending crossgrad:
       - plugin-tutorial.md
       - graph.md
+      - plugin-api.md
       - architecture.md

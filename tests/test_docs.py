@@ -117,7 +117,7 @@ def test_an_unclosed_block_is_an_error():
 
 def test_the_reference_lists_every_hook_in_the_order_of_the_spec():
     listed = re.findall(
-        r"^::: crossgrad\.hookspecs\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE
+        r"^::: crossgrad\.hookspecs\.(\w+)$", (ROOT / "docs/plugin-api.md").read_text(), re.MULTILINE
     )
     assert listed == [name for name, value in vars(hookspecs).items() if hasattr(value, "crossgrad_spec")]
 

@@ -40,9 +40,8 @@ def fits(item, environments):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     matrix = json.loads(os.environ.get("CROSSGRAD_TEST_MATRIX", "[]"))
-    orphans = [
-        item for item in items if matrix and not fits(item, matrix) and not item.get_closest_marker("gpu")
-    ]
+    for_cpu = [item for item in items if not any(map(item.get_closest_marker, ("gpu", "stand_in")))]
+    orphans = [item for item in for_cpu if matrix and not fits(item, matrix)]
     if orphans:
         listing = "".join(f"\n  {item.nodeid} needs {sorted(needs_of(item))}" for item in orphans)
         raise pytest.UsageError(f"no environment of the matrix can run these tests:{listing}")

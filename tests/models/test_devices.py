@@ -1,18 +1,19 @@
-"""Device arrays and moves: what a CPU can show, then what needs a GPU."""
+"""Device arrays and moves: what a CPU can show, then what is meant for a GPU."""
 
 import itertools
 
 import numpy as np
 import pytest
+from support.devices import place, where
 
 import crossgrad as cg
 from crossgrad._kernel.arrays import numpy_dtype, private_copy
-from crossgrad._kernel.convert import admit, export, to_numpy
+from crossgrad._kernel.convert import admit, to_numpy
 from crossgrad._kernel.discovery import get_framework
 from crossgrad._kernel.loading import hooks_of
 from crossgrad._training.moving import move_layer
 from crossgrad._training.rebuilding import native_optimizer_state
-from crossgrad.plugin import Plugin, device_of
+from crossgrad.plugin import Plugin
 
 ON_GPU = ("torch", "tensorflow", "jax", "cupy")
 
@@ -144,52 +145,48 @@ def test_tensorflows_private_copy_is_a_new_buffer(dtype):
     assert not np.shares_memory(copy, to_numpy(tensor))
 
 
-def on_gpu(array, framework, device="gpu:0"):
-    return admit([array], get_framework(framework), device, private=True)[0]
-
-
-def last_gpu(framework):
+def last_gpu(gpu, framework):
     """With several GPUs, this one is not the current one."""
-    return hooks_of(get_framework(framework)).list_devices()[-1]
+    return gpu if gpu == "cpu" else max(gpu, *hooks_of(get_framework(framework)).list_devices())
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(("source", "target"), [needing(*pair) for pair in itertools.permutations(ON_GPU, 2)])
 class TestCrossingOnGpu:
     @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "bool", "uint8"])
     @pytest.mark.parametrize("shape", [(6, 4), (4, 1), (), (0, 3)])
-    def test_an_array_stays_on_its_gpu(self, source, target, dtype, shape):
+    def test_an_array_stays_on_its_gpu(self, gpu, source, target, dtype, shape):
         values = np.asarray(np.random.default_rng(0).integers(0, 3, shape)).astype(numpy_dtype(dtype))
-        device = last_gpu(source)
-        result = cg.convert(on_gpu(values, source, device), target)
-        assert device_of(export([result])[0]) == device
+        device = last_gpu(gpu, source)
+        result = cg.convert(place(values, source, device), target)
+        assert where(result) == device
         assert to_numpy(result).dtype == values.dtype
         np.testing.assert_array_equal(to_numpy(result), values)
 
-    @pytest.mark.parametrize("second", ["gpu:0", "last", "cpu"])
-    def test_a_chain_trains_as_on_the_cpu(self, source, target, second):
+    @pytest.mark.parametrize(
+        "second", ["first", *(pytest.param(each, marks=pytest.mark.gpu) for each in ("last", "cpu"))]
+    )
+    def test_a_chain_trains_as_on_the_cpu(self, gpu, source, target, second):
         model = cg.chain(stage(source, 4, 8), stage(target, 8, 3))
         expected = train(model.copy(), sample(5, 4))
-        model.to_gpu().layers[-1].to_device(last_gpu(target) if second == "last" else second)
-        X = on_gpu(sample(5, 4), source)
+        devices = {"first": gpu, "last": last_gpu(gpu, target), "cpu": "cpu"}
+        model.to_device(gpu).layers[-1].to_device(devices[second])
+        X = place(sample(5, 4), source, gpu)
         assert_close(train(model, X), expected)
-        assert device_of(export([model.predict(X)])[0]) == "gpu:0"
+        assert where(model.predict(X)) == gpu
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("framework", [*map(needing, ON_GPU), needing("thinc", more=["cupy"])])
-def test_state_follows_the_weights_from_device_to_device(framework):
+@pytest.mark.parametrize("framework", list(map(needing, (*ON_GPU, "thinc"))))
+def test_state_follows_the_weights_from_device_to_device(gpu, framework):
     model = stage(framework, 4, 3)
-    expected, route = train(model.copy(), sample(5, 4)), ("gpu:0", last_gpu(framework), "cpu")
+    expected, route = train(model.copy(), sample(5, 4)), (gpu, last_gpu(gpu, framework), "cpu")
     assert_close(train(model, sample(5, 4), lambda step: model.to_device(route[step])), expected)
 
 
-@pytest.mark.gpu
 @pytest.mark.needs("torch")
-def test_layers_that_share_a_module_both_move_their_gradients():
+def test_layers_that_share_a_module_both_move_their_gradients(gpu):
     import torch
 
     module = torch.nn.Linear(4, 4)
     model = cg.chain(cg.wrap(module), cg.wrap(module))
     expected = train(model.copy(), sample(5, 4))
-    assert_close(train(model, sample(5, 4), lambda step: model.to_gpu()), expected)
+    assert_close(train(model, sample(5, 4), lambda step: model.to_device(gpu)), expected)

@@ -41,6 +41,41 @@ def test_built_in_layers_train_on_the_gpu_as_on_the_cpu():
         np.testing.assert_allclose(value, on_cpu.get_params()[name], atol=1e-4)
 
 
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_a_matrix_that_cannot_be_factored_raises(batch):
+    ops = cg.get_ops("cupy")
+    indefinite, singular = (
+        cg.convert(np.tile(np.array(rows, "f"), (*batch, 1, 1)), "cupy")
+        for rows in ([[1, 2], [2, 1]], [[1, 2], [2, 4]])
+    )
+    with pytest.raises(cg.ArgumentError, match="not positive definite"):
+        ops.cholesky(indefinite)
+    with pytest.raises(cg.ArgumentError, match="singular"):
+        ops.inv(singular)
+    with pytest.raises(cg.ArgumentError, match="singular"):
+        ops.solve(singular, indefinite)
+
+
+def test_a_seed_reaches_every_gpu():
+    import cupy
+
+    def draws(seed):
+        cg.seed(seed)
+        with cupy.cuda.Device(cupy.cuda.runtime.getDeviceCount() - 1):
+            return cupy.random.random(8).tolist()
+
+    assert draws(1) == draws(1) != draws(2)
+
+
+@pytest.mark.parametrize("kind", ["csr_matrix", "csr_array"])
+def test_a_sparse_array_is_refused_by_name(kind):
+    import cupy
+    from cupyx.scipy import sparse
+
+    with pytest.raises(cg.ConversionError, match=f"{kind} is no dense array"):
+        cg.convert(getattr(sparse, kind)(cupy.eye(3)), "numpy")
+
+
 @pytest.mark.needs("torch")
 def test_arrays_cross_to_torch_shared_where_that_is_safe():
     import cupy

@@ -1,7 +1,7 @@
 """Two habits of NVIDIA's libraries that must be turned off at times."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,25 +19,21 @@ def _setting(owner: Any, name: str, value: object) -> Iterator[None]:
         setattr(owner, name, before)
 
 
-def plain_rnns(modules: Iterable[torch.nn.Module]) -> contextlib.AbstractContextManager[None]:
-    """Return a block without cuDNN if any module is an RNN, and otherwise one that changes nothing.
-
-    cuDNN's RNNs have no backward pass in inference mode, and no second derivative in either mode.
-    """
-    if any(isinstance(module, torch.nn.RNNBase) for module in modules):
-        return _setting(torch.backends.cudnn, "enabled", False)
-    return contextlib.nullcontext()
+@contextlib.contextmanager
+def without_cudnn() -> Iterator[None]:
+    """cuDNN's RNNs have no backward pass in inference mode, and no second derivative in either mode."""
+    with _setting(torch.backends.cudnn, "enabled", False):
+        yield
 
 
 @contextlib.contextmanager
 def _without_tf32() -> Iterator[None]:
     cudnn: Any = torch.backends.cudnn
-    rounding = [kind for kind in (cudnn.conv, cudnn.rnn) if kind.fp32_precision == "tf32"]
     products = torch.backends.cuda.matmul
     with contextlib.ExitStack() as stack:
         if products.fp32_precision == "tf32":
             stack.enter_context(_setting(products, "fp32_precision", "ieee"))
-        if rounding:
+        if "tf32" in (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision):
             # torch has an older flag too, and `cudnn.flags` raises unless that agrees with the newer ones.
             for kind in (cudnn.conv, cudnn.rnn):
                 stack.callback(setattr, kind, "fp32_precision", kind.fp32_precision)

@@ -17,7 +17,7 @@ from crossgrad.plugin import Derivative, Outcome, Precision, Structure, Transfor
 from . import _compat
 from ._arrays import is_inexact
 from ._compat.transforms import is_wrapped
-from ._cudnn import plain_rnns
+from ._cudnn import without_cudnn
 from ._handle import TorchHandle
 from ._passes import call_model, own_modes
 
@@ -208,7 +208,7 @@ def derive(
             own_modes(handle, precision=None),
             torch.enable_grad(),
             sdpa_kernel(SDPBackend.MATH),
-            plain_rnns(handle.last_parts.modules),
+            without_cudnn() if handle.last_parts.has_rnn else contextlib.nullcontext(),
         ):
             if derivative.is_mapped:
                 return _vectorised(handle, derivative, arrays, run)

@@ -31,6 +31,7 @@ class Parts(_compat.TableSnapshot):
         buffers: Each saved buffer's module and key there. Modules reassign buffers, so none is held.
         aliases: The further names of tied weights and shared buffers, each mapped to the first.
         built: False while a lazy module waits for its first input.
+        has_rnn: Whether any module is one of torch's recurrent layers.
     """
 
     def __init__(self, root: nn.Module) -> None:
@@ -40,6 +41,7 @@ class Parts(_compat.TableSnapshot):
         self.buffers: dict[str, tuple[nn.Module, str]] = {}
         self.aliases: dict[str, str] = {}
         self.built = True
+        self.has_rnn = any(isinstance(module, nn.RNNBase) for module in self.modules)
         self._first_names: dict[object, str] = {}
         for path, module in root.named_modules(remove_duplicate=False):
             self._add_tensors(module, prefix=f"{path}." if path else "")

@@ -12,7 +12,7 @@ from crossgrad.plugin import Precision, Structure, Wanted, flatten, hookimpl
 
 from . import _compat
 from ._arrays import is_inexact, torch_device
-from ._cudnn import plain_rnns
+from ._cudnn import without_cudnn
 from ._handle import TorchHandle
 from ._inner_gradients import Start, count_lasting, new_kind_of_call, undo_or_refuse
 from ._sparse import to_marked_dense
@@ -105,8 +105,8 @@ def _forward(
         if wanted is not None or handle.differentiates:
             # torch refuses in-place operations on a leaf, and a model may start with one.
             given = [x.clone() if x.requires_grad else x for x in inputs]
-        call = handle.call if train or wanted is None else _with_plain_rnns(handle)
-        outputs, output_structure = call_model(call, handle.params, given, structure, precision)
+        run = _call_without_cudnn if parts.has_rnn and wanted is not None and not train else call_model
+        outputs, output_structure = run(handle.call, handle.params, given, structure, precision)
     finally:
         _compat.set_grad_enabled(grad_mode)
         if restore_flags:
@@ -127,18 +127,6 @@ def _forward(
     return outputs, output_structure, residuals
 
 
-def _with_plain_rnns(handle: TorchHandle) -> Any:
-    """Return the model's call for a pass in inference mode that a backward pass may follow."""
-    if handle.placement().device == "cpu":
-        return handle.call
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with plain_rnns(handle.last_parts.modules):
-            return handle.call(*args, **kwargs)
-
-    return call
-
-
 def call_model(
     model: Any, params: Any, inputs: list[torch.Tensor], structure: Structure, precision: Precision
 ) -> tuple[list[Any], Structure]:
@@ -150,6 +138,9 @@ def call_model(
         low_dtype = getattr(torch, precision)
         outputs = [y.float() if getattr(y, "dtype", None) is low_dtype else y for y in outputs]
     return outputs, output_structure
+
+
+_call_without_cudnn = without_cudnn()(call_model)
 
 
 def _without_graph(output: Any) -> Any:

@@ -8,9 +8,9 @@ import numpy as np
 
 from crossgrad import ConversionError
 from crossgrad.embedding import Spec
-from crossgrad.plugin import DeviceArray, DType, NDArray, Portable, convert, on_cpu
+from crossgrad.plugin import DeviceArray, DType, NDArray, Portable, convert, export, on_cpu
 
-from .._arrays import convert_inputs, convert_outputs, is_on_one_gpu
+from .._arrays import convert_inputs, is_on_one_gpu
 from .._compat.jax import buffer_callback
 from . import gpu_buffers
 from .values import jax_dtype
@@ -23,7 +23,7 @@ def call_at_once(run: Run, operands: Sequence[Any], dtypes: Sequence[DType]) -> 
 
     Outside a trace, a direct call compiles nothing and keeps the guest's exceptions.
     """
-    results = run([convert_outputs([x])[0] if is_on_one_gpu(x) else np.asarray(x) for x in operands])
+    results = run([export([x])[0] if is_on_one_gpu(x) else np.asarray(x) for x in operands])
     dtypes = dtypes or [result.dtype for result in results]
     copies = [_copy(y, y.shape, jax_dtype(dtype)) for y, dtype in zip(results, dtypes, strict=True)]
     if all(isinstance(copy, np.ndarray) for copy in copies):

@@ -42,12 +42,15 @@ def sizes_copied_to_the_cpu(monkeypatch):
 def stand_in_for_a_gpu(request, monkeypatch, frameworks):
     """Send the CPU arrays of torch and JAX through the code that their GPU arrays take.
 
-    They then cross by DLPack, as device arrays. Other frameworks run as they always do on the CPU.
+    They then cross by DLPack, as device arrays. TensorFlow takes those as it would on a GPU, and keeps its
+    own arrays on the CPU.
     """
     if "torch" in frameworks:
         _stand_in_for_torch(monkeypatch)
     if "jax" in frameworks:
         _stand_in_for_jax(request, monkeypatch)
+    if "tensorflow" in frameworks:
+        monkeypatch.setattr("crossgrad_tensorflow._arrays.wait_for_gpu", lambda ordinal: None)
 
 
 def _as_device_arrays(monkeypatch, framework, make_portable):

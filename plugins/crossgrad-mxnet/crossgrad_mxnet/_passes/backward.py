@@ -101,7 +101,8 @@ def _choose_heads(
     A source is used if it feeds an output that has a gradient. With `moves_state` the other outputs
     start from zeros, so that the statistics on the way to them move too.
     """
-    heads, head_grads = [], []
+    heads: dict[int, Any] = {}
+    head_grads: dict[int, Any] = {}
     reached: set[str] = set()
     used: set[str] = set()
     for output, grad in zip(outputs, grads, strict=True):
@@ -116,9 +117,11 @@ def _choose_heads(
                 grad = mx.nd.zeros_like(output.as_nd_ndarray())
         else:
             used |= sources
-        heads.append(output)
-        head_grads.append(grad)
-    return heads, head_grads, reached, used
+        if id(output) in heads:  # MXNet would keep only the last gradient of an array that is returned twice
+            with paused():
+                grad = head_grads[id(output)] + grad
+        heads[id(output)], head_grads[id(output)] = output, grad
+    return list(heads.values()), list(head_grads.values()), reached, used
 
 
 def _differentiate(

@@ -85,8 +85,12 @@ class _NativeOptimizer:
             node.set_param(key, moved.reshape(weight.shape))
         self._go_to(self.steps + 1)
 
+    def _kind(self) -> NDArray:
+        """Tell SGD, Adam and RAdam apart, which in Thinc are one class with the same tables."""
+        return np.array([self.optimizer.b2 > 0, self.optimizer.use_radam], np.uint8)
+
     def get_state(self) -> dict[str, Any]:
-        state = {"steps": np.array(self.steps, np.int64)}
+        state = {"steps": np.array(self.steps, np.int64), "kind": self._kind()}
         for name, (node, key) in self.handle.places.items():
             for slot, table in _compat.optimizer_tables(self.optimizer).items():
                 if (node.id, key) not in table:
@@ -102,9 +106,11 @@ class _NativeOptimizer:
     def set_state(self, state: Mapping[str, NDArray]) -> None:
         tables = _compat.optimizer_tables(self.optimizer)
         known = {f"{name}/{slot}" for name in self.handle.places for slot in tables}
-        misfits = state.keys() - known - {"steps"}
+        misfits = state.keys() - known - {"steps", "kind"}
         if "steps" not in state:
             misfits.add("steps")
+        if "kind" in state and not np.array_equal(state["kind"], self._kind()):  # older files do not say
+            misfits.add("kind")
         if misfits:
             raise CheckpointError(
                 f"the saved optimizer state does not fit this Thinc optimizer, at {sorted(misfits)[:5]}. "

@@ -29,6 +29,7 @@ class KerasHandle(Handle):
         generator: Stands in for Keras's global seed generator while the model runs.
         seeds: The source of seeds that the generators were last set from. `cg.seed` makes a new one.
         functions: The model as functions in the hands of the back end's plugin. See `_passes`.
+        stand_in: An empty function there, through which the back end's own generator is reached.
         draws_natively: Whether passes leave their draws to the back end's plugin, which has fixed them.
         built_modes: The values of `train` with which a call has built the layers that it uses.
         idle_device: Where the model computes if no variable decides that.
@@ -41,6 +42,7 @@ class KerasHandle(Handle):
         with outside_callers_scopes(keras, None), backend().eagerly():
             self.generator = keras.random.SeedGenerator(self.seeds.randrange(2**31), name="crossgrad")
         self.functions: dict[bool, Any] = {}
+        self.stand_in: Handle | None = None
         self.draws_natively = False
         self.built_modes: set[bool] = set()
         self.idle_device = "cpu"

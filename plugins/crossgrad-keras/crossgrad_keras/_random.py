@@ -54,10 +54,11 @@ def apply_pending_seed(handle: KerasHandle) -> None:
 
 def _backends_generator(handle: KerasHandle) -> Handle:
     """Return a handle through which the back end's plugin reaches its generator for the model's device."""
-    function = HOOKS.adapt(lambda: None, None, False)
-    assert function is not None
-    HOOKS.to_device(function, handle.device())
-    return function
+    if handle.stand_in is None:  # JAX gives each new handle another key, which would look like a draw
+        handle.stand_in = HOOKS.adapt(lambda: None, None, False)
+    assert handle.stand_in is not None
+    HOOKS.to_device(handle.stand_in, handle.device())
+    return handle.stand_in
 
 
 @hookimpl

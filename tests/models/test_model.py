@@ -46,8 +46,23 @@ class TestBuiltInLayers(Conformance):
     framework = "numpy"
     lacks = (
         "functions", "batch_norm", "embedding", "freezing", "native_optimizer", "native_files",
-        "mixed_precision",
+        "mixed_precision", "submodule_modes", "own_losses", "constraints",
     )  # fmt: skip
+    skips = (
+        "test_a_derivative_sees_the_mask_of_its_pass",
+        "test_a_mapped_backward_pass_equals_a_loop",
+        "test_an_immutable_array_cannot_be_written_through_a_view",
+        "test_an_interrupt_leaks_no_mode",
+        "test_fixed_arrays_keep_their_values",
+        "test_forward_derivatives_are_right",
+        "test_loading_runs_no_code",
+        "test_no_call_leaks_a_mode",
+        "test_only_a_training_pass_keeps_a_functions_new_state",
+        "test_second_derivatives_are_right_in_both_modes",
+        "test_the_declaration_imports_no_framework",
+        "test_the_demo_stage_has_the_widths_asked_for",
+        "test_third_derivatives_are_right",
+    )
 
     def wrap(self, native, **options):
         return super().wrap(native, convert_outputs=tanh_outputs if native.params else None, **options)
@@ -59,6 +74,12 @@ class TestBuiltInLayers(Conformance):
 
     def dropout(self):
         return cg.Dropout(0.5).native
+
+    def lazy_dense(self, n_out):
+        return cg.Linear(n_out).native
+
+    def unconvertible_arrays(self):
+        return [np.array(["text"]), np.ma.masked_array([1.0, 2.0], [True, False])]
 
 
 @pytest.mark.parametrize(

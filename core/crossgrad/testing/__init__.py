@@ -2,18 +2,40 @@
 
 from ._arrays import ArrayConformance
 from ._base import CAPABILITIES, ModelKit
+from ._declaration import DeclarationChecks
 from ._derivatives import DerivativeChecks
+from ._functions import FunctionChecks
+from ._gradients import GradientChecks
 from ._hardware import DeviceChecks
 from ._load import LoadChecks
+from ._losses import OwnLossChecks
+from ._modes import ModeChecks
+from ._optimizers import OptimizerChecks
 from ._passes import PassChecks
+from ._random import RandomChecks
 from ._saving import SavingChecks
 from ._training import TrainingChecks
+from ._variables import VariableChecks
 
 __all__ = ["CAPABILITIES", "ArrayConformance", "Conformance", "ModelKit"]
 
 
 class Conformance(
-    ArrayConformance, PassChecks, DerivativeChecks, TrainingChecks, SavingChecks, DeviceChecks, LoadChecks
+    ArrayConformance,
+    DeclarationChecks,
+    PassChecks,
+    GradientChecks,
+    FunctionChecks,
+    ModeChecks,
+    RandomChecks,
+    OwnLossChecks,
+    DerivativeChecks,
+    VariableChecks,
+    TrainingChecks,
+    OptimizerChecks,
+    SavingChecks,
+    DeviceChecks,
+    LoadChecks,
 ):
     """Every check for a plugin that trains models. Subclass it as `TestSomething`.
 

@@ -14,8 +14,8 @@ from .._kernel.convert import admit, export, framework_of
 from .._kernel.devices import parse_device
 from .._kernel.discovery import get_framework
 from .._kernel.loading import hooks_of
-from ..plugin import NDArray, aligned_empty, device_of, numpy_dtype, to_numpy
-from ._base import Kit, expect, expect_close, sample
+from ..plugin import NDArray, aligned_empty, device_of, numpy_dtype, to_numpy, type_name
+from ._base import Kit, expect, expect_close, expecting, sample
 
 
 def _read_only(array: NDArray) -> NDArray:
@@ -56,6 +56,10 @@ DTYPES = (
 class ArrayConformance(Kit):
     """The checks of conversion, which are all that a plugin without models needs."""
 
+    def unconvertible_arrays(self) -> list[Any]:
+        """Return one of each kind of the framework's arrays that is sparse or ragged, or holds strings."""
+        self._not_supplied("unconvertible_arrays(self)", "unconvertible_arrays")
+
     def _expect_round_trip(self, array: NDArray, copy: bool | None) -> None:
         converted = convert(array, self.framework, copy=copy)
         framework = get_framework(self.framework)
@@ -85,12 +89,13 @@ class ArrayConformance(Kit):
             self._expect_round_trip(array, None)
             self._expect_round_trip(array[::-1], None)
             return
-        with pytest.raises(ConversionError) as caught:
+        advice = f"convert_inputs must raise ConversionError for {name}, which is in `lacks_dtypes`"
+        with expecting(ConversionError, advice) as caught:
             convert({"key": array}, self.framework)
-        message = str(caught.value).lower()
+        message = str(caught[0]).lower()
         expect(
             name in message and self.framework in message and "['key']" in message,
-            f"the error for a missing dtype must name it and the framework; got: {caught.value}",
+            f"convert_inputs must name the missing dtype and the framework; got: {caught[0]}",
         )
 
     def test_copy_true_never_shares(self) -> None:
@@ -110,16 +115,45 @@ class ArrayConformance(Kit):
         except ConversionError as error:
             expect("copy" in str(error), f"the error must say how to allow a copy; got: {error}")
             return
-        expect(np.shares_memory(to_numpy(converted), array), "copy=False returned a copy")
-        expect_close(converted, array, "a shared array must have the same values")
+        expect(np.shares_memory(to_numpy(converted), array), "convert_inputs or convert_outputs made a copy")
+        expect_close(converted, array, "convert_inputs misreads this layout. Check `strided`")
 
     def test_an_immutable_array_cannot_be_written_through_a_view(self) -> None:
-        view = convert(convert(sample(6, 4), self.framework, copy=True), "numpy")
-        if not get_framework(self.framework).plugin.mutable and view.flags.writeable:
-            again = convert(sample(6, 4), self.framework, copy=True)
-            convert(again, "numpy")[...] = 0
-            expect_close(again, sample(6, 4), "convert_outputs must flag views of immutable arrays read-only")
-        expect_close(view, sample(6, 4), "a view must keep its array's memory alive")
+        converted = convert(sample(6, 4), self.framework, copy=True)
+        if get_framework(self.framework).plugin.mutable:
+            pytest.skip(f"the arrays of {self.framework} are mutable")
+        view = convert(converted, "numpy")
+        if view.flags.writeable:
+            view[...] = 0
+        expect_close(converted, sample(6, 4), "convert_outputs must flag views of immutable arrays read-only")
+
+    def test_a_view_outlives_its_array(self) -> None:
+        views = [convert(convert(sample(6, 4, seed=n), self.framework, copy=True), "numpy") for n in range(4)]
+        advice = "convert_outputs must keep the array's memory alive, and never reuse a buffer"
+        for n, view in enumerate(views):
+            expect_close(view, sample(6, 4, seed=n), advice)
+
+    def test_a_models_integers_are_narrowed_only_if_they_fit(self) -> None:
+        wide = np.array([2**40 + 1, 3])
+        try:
+            (converted,) = admit([wide], get_framework(self.framework), None, private=True, for_model=True)
+        except ConversionError:
+            expect("int64" in self.lacks_dtypes, "convert_inputs refuses int64. Add it to `lacks_dtypes`")
+        else:
+            advice = "convert_inputs must raise ConversionError for integers that do not fit"
+            expect(to_numpy(converted).tolist() == wide.tolist(), advice)
+
+    def test_special_values_survive(self) -> None:
+        array = np.array([np.nan, np.inf, -np.inf, -0.0], np.float32)
+        back = to_numpy(convert(array, self.framework))
+        advice = "convert_inputs and convert_outputs must keep NaN, infinities and the sign of zero"
+        expect(np.array_equal(back, array, equal_nan=True) and np.signbit(back[-1]), f"{advice}; got {back}")
+
+    def test_arrays_that_are_not_dense_are_refused(self) -> None:
+        for array in self.unconvertible_arrays():
+            advice = "convert_outputs must raise ConversionError for sparse and ragged arrays and strings"
+            with expecting(ConversionError, f"{advice}, and `array_types` must cover a {type_name(array)}"):
+                convert(array, "numpy")
 
     def test_nesting_survives(self) -> None:
         tree: Any = OrderedDict(b=[sample(2), (sample(3), "text")], a=None)

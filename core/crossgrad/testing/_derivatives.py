@@ -9,11 +9,9 @@ import numpy as np
 import pytest
 
 from .. import Model
-from .._kernel.discovery import get_framework
-from .._kernel.loading import hooks_of
 from ..embedding import Guest, GuestFunction
 from ..plugin import ONE_ARRAY, NDArray, Wanted, to_numpy
-from ._base import Dense, ModelKit, expect_close, expect_same, sample
+from ._base import Dense, ModelKit, expect_close, expect_same, expecting_no_error, sample
 
 Reference = Callable[[Sequence[NDArray]], Sequence[NDArray]]
 _STEP = 1e-3
@@ -60,9 +58,8 @@ class DerivativeChecks(ModelKit):
         self, model: Model, X: NDArray, names: Sequence[str] = ()
     ) -> tuple[GuestFunction, list[NDArray], NDArray]:
         """Run a training pass as a host would. Return it as a function, with its operands and its output."""
-        if "derive" not in hooks_of(get_framework(self.framework)).implemented:
-            pytest.skip(f"{self.framework} has no `derive` hook")
-        guest = Guest(model, self.framework)
+        self._require_hook("derive")
+        guest = self._guest = Guest(model, self.framework)
         (Y,), call = guest.forward([X], ONE_ARRAY, train=True, wanted=Wanted((True,), weights=True))
         operands = [X, *map(model.get_params().__getitem__, names)]
         return GuestFunction.of_call(guest, call, names, live=False), operands, np.array(to_numpy(Y))
@@ -106,6 +103,8 @@ class DerivativeChecks(ModelKit):
         dense, function, operands = self._dense_pass()
         grads = sample(2, 5, 3)
         found = function.reverse([0, 1, 2], [0]).mapped([3])([*operands, grads])
+        if self._guest.unmappable:
+            pytest.skip("derive raised for a mapped call, so the core looped. Look at Transforms.vmap")
         rows = [_dense_gradients(dense)([*operands, dY]) for dY in grads]
         advice = (
             "derive gives a wrong mapped result. Transforms.vmap maps the first axis of arrays and results."
@@ -116,14 +115,17 @@ class DerivativeChecks(ModelKit):
         self.require("random_state")
         X = np.ones((8, 16), np.float32)
         function, operands, Y = self._after_a_pass(self._dropout(), X)
-        (tangent,) = function.forward([0], [0])([*operands, X])
-        expect_close(tangent, Y, "derive must draw what forward draws from the same random state")
+        advice = "derive must draw what forward draws from the same random state"
+        with expecting_no_error(advice):
+            (tangent,) = function.forward([0], [0])([*operands, X])
+        expect_close(tangent, Y, advice)
 
     def test_a_derivative_leaves_the_running_statistics_alone(self) -> None:
         model, X = self._batch_norm(), sample(5, 4)
         function, operands, _ = self._after_a_pass(model, X)
         moved_once = model.get_state()
-        (tangent,) = function.forward([0], [0])([*operands, np.ones_like(X)])
         advice = "derive must run in training mode, where a shift of the whole batch changes nothing"
+        with expecting_no_error(advice):
+            (tangent,) = function.forward([0], [0])([*operands, np.ones_like(X)])
         expect_close(tangent, np.zeros_like(X), advice, _TOLERANCE)
         expect_same(model.get_state(), moved_once, "derive must write only to the variables that it is lent")

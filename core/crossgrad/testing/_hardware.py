@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 import pytest
 
 from .. import SGD, Adam, DeviceError, GradScaler, Linear, NotSupportedError, chain
 from ._base import ModelKit, expect, expect_close, expect_same, sample, step
+from ._direct import Direct
 from ._training import Reference
 
 
@@ -14,12 +17,20 @@ class DeviceChecks(ModelKit):
     def test_an_absent_device_is_refused_and_the_model_stays_whole(self) -> None:
         dense = self._dense()
         before = dense.model.device
+        present = Direct(dense.model).hooks.list_devices()
+        is_well_named = all(re.fullmatch(r"cpu|gpu:\d+|mps", name) for name in present)
+        expect(
+            "cpu" in present and is_well_named, f'list_devices must give "cpu", "gpu:N" or "mps": {present}'
+        )
+        expect(before in present, f"get_placement gives {before!r}, which is not in list_devices")
         with pytest.raises(DeviceError, match="present: cpu"):
             dense.model.to_gpu(99)
         expect(dense.model.device == before, "a refused move changed the device")
         expect_close(dense.model.predict(sample(5, 4)), dense.output(sample(5, 4)), "a refused move broke it")
 
     def test_gradients_and_optimizer_state_follow_the_weights(self) -> None:
+        if self.device == "cpu":
+            self._skip_as_declared("a second device: `device` is the CPU")
         dense, optimizer, X = self._dense(), SGD(0.1, momentum=0.9, averages=True), sample(5, 4)
         reference = Reference(dense, momentum=0.9)
         for device in (self.device, "cpu", self.device):
@@ -31,7 +42,7 @@ class DeviceChecks(ModelKit):
             )
             dense.model.finish_update(optimizer)
             reference.step(X, 0.1)
-        dense.expect_params("training across moves went wrong")
+        dense.expect_params("to_device must move the weights with their values")
 
     @pytest.mark.parametrize(("precision", "tolerance"), [("float16", 5e-3), ("bfloat16", 5e-2)])
     def test_mixed_precision_computes_low_and_returns_float32(self, precision: str, tolerance: float) -> None:
@@ -40,22 +51,21 @@ class DeviceChecks(ModelKit):
                 self._dense(mixed_precision=precision)
             return
         dense = self._dense(mixed_precision=precision, grad_scaler=GradScaler(256.0))
-        X, dY, modes = sample(5, 4), sample(5, 3), self.modes(dense.model)
+        X, dY = sample(5, 4), sample(5, 3)
         Y, backprop = dense.model.begin_update(X)
         dX, *weight_grads = dense.gradients(X, dY)
-        expect_close(backprop(dY), dX, "wrong input gradient in mixed precision", tolerance)
+        expect_close(backprop(dY), dX, "backward is wrong in mixed precision", tolerance)
         dense.expect_grads(
-            weight_grads[0], weight_grads[1], "wrong weight gradients in mixed precision", tolerance
+            weight_grads[0], weight_grads[1], "backward is wrong in mixed precision", tolerance
         )
         for output in (Y, dense.model.predict(X)):
-            expect_close(output, dense.output(X), "wrong output in mixed precision", tolerance)
+            expect_close(output, dense.output(X), "forward is wrong in mixed precision", tolerance)
             expect(
                 np.abs(output - dense.output(X)).max() > 1e-5, "forward must really compute in `precision`"
             )
         arrays = [Y, *dense.model.get_grads().values(), *dense.model.get_params().values()]
-        expect(all(a.dtype == np.float32 for a in arrays), "outputs, gradients and weights must stay float32")
-        dense.expect_params("mixed precision rounded the master weights")
-        expect(self.modes(dense.model) == modes, "mixed precision leaked a mode")
+        expect(all(a.dtype == np.float32 for a in arrays), "forward and backward must return float32")
+        dense.expect_params("forward must cast copies to `precision`, and leave the weights as they are")
 
     def test_an_overflow_skips_the_whole_chains_step(self) -> None:
         self.require("mixed_precision")
@@ -64,9 +74,11 @@ class DeviceChecks(ModelKit):
         scaler, before, X = layer.grad_scaler, model.get_params(), sample(5, 2)
         assert scaler is not None
         dX = model.begin_update(X)[1](np.full((5, 2), 1e3))
-        expect_close(dX, np.zeros((5, 2)), "float16 must overflow here, and gradient_norm must show it")
+        expect_close(dX, np.zeros((5, 2)), "backward must let float16 overflow, and gradient_norm show it")
         model.finish_update(optimizer)
-        expect_same(model.get_params(), before, "a step with an overflow must be skipped")
+        expect_same(
+            model.get_params(), before, "backward must let float16 overflow, so that the step is skipped"
+        )
         expect((scaler.scale, scaler.skipped) == (32768, 1), f"the scale must back off once; got {scaler}")
         scaler.scale = 64.0
         step(model, optimizer, X)

@@ -40,7 +40,9 @@ class PassChecks(ModelKit):
         for size in (5, 1, 7, 5):
             X, dY = sample(size, 4), sample(size, 3)
             expect_close(
-                dense.model.begin_update(X)[1](dY), dense.gradients(X, dY)[0], "a trace kept a shape"
+                dense.model.begin_update(X)[1](dY),
+                dense.gradients(X, dY)[0],
+                "forward reuses a trace for another shape",
             )
 
     def test_float64_is_cast_and_its_gradient_cast_back(self) -> None:
@@ -57,7 +59,7 @@ class PassChecks(ModelKit):
         Y, backprop = dense.model.begin_update(X)
         dX = backprop(Y)
         expect(type(Y) is type(X) is type(dX), f"{type(X)} went in; {type(Y)} and {type(dX)} came out")
-        expect_close(dX, dense.gradients(sample(5, 4), dense.output(sample(5, 4)))[0], "wrong input gradient")
+        expect_close(dX, dense.gradients(sample(5, 4), dense.output(sample(5, 4)))[0], "backward is wrong")
 
     def test_changing_arrays_after_the_forward_pass_changes_no_gradient(self) -> None:
         dense, X, dY = self._dense(), LAYOUTS["aligned"](), sample(6, 3)
@@ -118,15 +120,19 @@ class PassChecks(ModelKit):
         expect_close(backprop(Y), np.zeros((6, 4)), "an unused input has a gradient of zero")
         model.finish_update(SGD(0.5))
         expect_close(Y, sample(6, 4), "an output is an alias of a weight")
-        expect_close(model.predict(X), sample(6, 4) / 2, "a weight that is returned as it is must train")
+        expect_close(
+            model.predict(X), sample(6, 4) / 2, "backward must reach a weight that is returned as it is"
+        )
 
     def test_a_layer_without_weights_passes_gradients_on(self) -> None:
         model = self.wrap(self.identity())
         expect_close(
-            model.begin_update(sample(2, 3))[1](sample(2, 3, seed=1)), sample(2, 3, seed=1), "wrong dX"
+            model.begin_update(sample(2, 3))[1](sample(2, 3, seed=1)),
+            sample(2, 3, seed=1),
+            "backward must give input gradients although there are no weights",
         )
         model.finish_update(SGD(0.1, max_grad_norm=1.0, averages=True))
-        expect(model.get_params() == {}, "a layer without weights lists some")
+        expect(model.get_params() == {}, "get_variables lists weights for a layer that has none")
 
     def test_token_ids_train_an_embedding(self) -> None:
         self.require("embedding")
@@ -134,12 +140,12 @@ class PassChecks(ModelKit):
         mask, dY = np.array([[1, 1, 1], [1, 0, 0]], bool), sample(2, 3, 3)
         model = self.wrap(self.embedding(table.copy()))
         Y, backprop = model.begin_update((ids, mask))
-        expect_close(Y, table[ids] * mask[..., None], "wrong output for integer and boolean inputs")
-        expect(backprop(dY) == (None, None), "integers and booleans have None for a gradient")
+        expect_close(Y, table[ids] * mask[..., None], "forward is wrong for integer and boolean inputs")
+        expect(backprop(dY) == (None, None), "backward must give None for integers and booleans")
         model.finish_update(SGD(1.0))
         np.subtract.at(table, ids, dY * mask[..., None])
         (trained,) = model.get_params().values()
-        expect_close(trained, table, "an embedding's gradient must be dense and summed")
+        expect_close(trained, table, "backward must give an embedding's gradient dense and summed")
 
     def test_nested_state_is_carried_and_differentiated(self) -> None:
         gate, x, h, c, dY = (sample(2, 3, seed=seed) for seed in range(5))
@@ -148,7 +154,7 @@ class PassChecks(ModelKit):
         (output, _), second = model.begin_update((x, state))
         c1 = c * gate + x
         h1, c2 = c1 * h, c1 * gate + x
-        expect_close(output, c2 * h1 * gate, "wrong output for nested inputs", 1e-4)
+        expect_close(output, c2 * h1 * gate, "forward is wrong for nested inputs", 1e-4)
         dx2, d_state = second((dY, None))
         dx1, (dh, dc) = first((None, d_state))
         advice = "backward must treat a None gradient as zero, and give one gradient for each input, in order"
@@ -162,7 +168,7 @@ class PassChecks(ModelKit):
     def test_dropout_backward_uses_the_forward_mask(self) -> None:
         model, X = self._dropout(), np.ones((16, 32), np.float32)
         (Y1, backprop1), (Y2, backprop2) = model.begin_update(X), model.begin_update(X)
-        expect(0.3 < (Y1 == 0).mean() < 0.7, "dropout is off although `train` is set")
+        expect(0.3 < (Y1 == 0).mean() < 0.7, "forward leaves dropout off although `train` is set")
         expect((Y1 != Y2).any(), "each forward pass must draw a new mask")
         advice = "backward used another mask: it must use forward's residuals, not run a second forward pass"
         expect_close(backprop1(X), Y1, advice)
@@ -174,7 +180,7 @@ class PassChecks(ModelKit):
         expect_close(model.predict(X), X, "dropout is on in predict: forward must set the mode from `train`")
         Y, backprop = model.begin_update(X, train=False)
         expect_close(Y, X, "forward must take its mode from `train`, not from `wanted`")
-        expect_close(backprop(X), X, "gradients must be available in inference mode")
+        expect_close(backprop(X), X, "backward must also work in inference mode")
 
     def test_statistics_move_once_in_training_and_never_otherwise(self) -> None:
         model, X = self._batch_norm(), sample(8, 4) + 3
@@ -182,7 +188,7 @@ class PassChecks(ModelKit):
         before = model.get_state()
         model.initialize(X).predict(X)
         model.begin_update(X, train=False)[1](X)
-        expect_same(model.get_state(), before, "running statistics moved although `train` was False")
+        expect_same(model.get_state(), before, "forward moved statistics although `train` was False")
         Y, backprop = model.begin_update(X)
         expect_close(Y, (X - X.mean(0)) / X.std(0), "training must use the batch's statistics", 5e-3)
         backprop(Y)
@@ -209,30 +215,14 @@ class PassChecks(ModelKit):
             chain(norm, Linear(2, n_in=9)).begin_update(sample(8, 4) + 3)
         expect_same(norm.get_state(), before, "set_variables must be able to restore state")
 
-    def test_no_call_leaks_a_mode(self) -> None:
-        model = self._dense().model
-        before = self.modes(model)
-        advice = "changed a mode or flag: restore it in a `finally` block, so that no mode leaks"
-        model.predict(sample(5, 4))
-        expect(self.modes(model) == before, f"predict {advice}")
-        for train in (True, False):
-            Y, backprop = model.begin_update(sample(5, 4), train=train)
-            expect(self.modes(model) == before, f"forward {advice}")
-            backprop(Y)
-            expect(self.modes(model) == before, f"backward {advice}")
-            model.finish_update(SGD(0.1))
-            expect(self.modes(model) == before, f"the update {advice}")
-        for call in (model.predict, model.begin_update):
-            with pytest.raises(CrossgradError):
-                call(sample(5, 9))
-            expect(self.modes(model) == before, f"a call that raised {advice}")
-
     def test_a_wrong_input_names_the_layer_and_the_model_carries_on(self) -> None:
         dense = self._dense(name="culprit")
         with pytest.raises(CrossgradError, match=r"(?s)layer 1 .*culprit.*\(5, 9\)"):
             chain(Linear(9), dense.model).begin_update(sample(5, 2))
         expect_close(
-            dense.model.predict(sample(5, 4)), dense.output(sample(5, 4)), "an error broke the handle"
+            dense.model.predict(sample(5, 4)),
+            dense.output(sample(5, 4)),
+            "a forward pass that raised left the handle broken",
         )
 
     def test_a_misused_backprop_raises_and_changes_no_gradient(self) -> None:

@@ -9,6 +9,7 @@ import pytest
 
 from .. import SGD, Adam, CrossgradError, Linear, NotSupportedError, chain
 from ._base import Dense, ModelKit, expect, expect_close, expect_same, sample, step
+from ._direct import Direct
 
 
 def _schedule(t: int) -> float:
@@ -61,7 +62,7 @@ class Reference:
 class TrainingChecks(ModelKit):
     def test_names_follow_the_structure(self) -> None:
         names = [list(self._dense().model.get_params()) for _ in range(2)]
-        expect(names[0] == names[1], f"names must not depend on the order of creation: {names}")
+        expect(names[0] == names[1], f"get_variables must not name weights by the order of creation: {names}")
 
     def test_weights_are_read_and_set_as_copies(self) -> None:
         dense, X = self._dense(), sample(5, 4)
@@ -115,14 +116,16 @@ class TrainingChecks(ModelKit):
             step(whole, optimizer, sample(5, 2))
         self.freeze(model)
         before, upstream = model.get_params(), whole.get_params()["0.weight"]
-        expect(len(before) == 2, "frozen weights stay in `params`, and are named in `frozen`")
+        expect(
+            len(before) == 2, "get_variables must keep frozen weights in `params`, and name them in `frozen`"
+        )
         for _ in range(2):
             step(whole, optimizer, sample(5, 2))
         expect_same(
             model.get_params(), before, "a frozen weight moved: get_variables must name it in `frozen`"
         )
         expect(
-            (whole.get_params()["0.weight"] != upstream).all(), "gradients must pass through a frozen layer"
+            (whole.get_params()["0.weight"] != upstream).all(), "backward must pass through a frozen layer"
         )
 
     @pytest.mark.parametrize("scalar", [False, True])
@@ -142,7 +145,9 @@ class TrainingChecks(ModelKit):
         model.finish_update(SGD(0.1, weight_decay=1.0))
         params = list(model.get_params().values())
         expect(len(params) == 1, "get_variables must list a tied weight once")
-        expect_close(params[0], weight * 0.9 - 0.2 * X * weight, "a tied weight took a wrong step")
+        expect_close(
+            params[0], weight * 0.9 - 0.2 * X * weight, "backward must sum a tied weight's gradients"
+        )
 
     @pytest.mark.parametrize("wrapped_twice", [False, True])
     def test_a_layer_used_twice_gets_one_update(self, wrapped_twice: bool) -> None:
@@ -170,7 +175,7 @@ class TrainingChecks(ModelKit):
             step(reference.dense.model, optimizer, X)
             reference.step(X, _schedule(reference.t))
         for each in (dense, twin):
-            each.expect_params("a copy shares weights or optimizer state with its original")
+            each.expect_params("copy must share no weight and no optimizer state with the original")
 
     def test_a_native_optimizer_steps_its_layer(self) -> None:
         self.require("native_optimizer")
@@ -195,6 +200,10 @@ class TrainingChecks(ModelKit):
         resize(width)
         n_in, n_out = (width, 3) if side == "input" else (4, width)
         params = dense.model.get_params()
+        expect(params.keys() == {dense.weight_name, dense.bias_name}, "resize must keep the weights' names")
+        widths = Direct(dense.model).hooks.get_widths(Direct(dense.model).handle)
+        is_current = widths.n_in in (None, n_in) and widths.n_out in (None, n_out)
+        expect(is_current, f"get_widths must follow resize, and gives {widths}")
         weight, bias = params[dense.weight_name], params[dense.bias_name]
         weight = weight.T if dense.transposed else weight
         expect(weight.shape == (n_in, n_out), f"resize gave a weight of shape {weight.shape}")

@@ -5,6 +5,7 @@ import pytest
 from crossgrad.testing import ArrayConformance, Conformance
 
 WIDE = ("float64", "int64", "uint64", "complex128")
+ALWAYS_LACKING = ("submodule_modes", "lazy_layers", "own_losses", "constraints")
 
 
 def tanh(x):  # jnp.tanh itself cannot be pickled
@@ -31,8 +32,9 @@ def batch_norm(params, state, x, train):
 
 class TestFunctions(Conformance):
     framework = "jax"
-    lacks = ("freezing", "shared_natives", "native_files", "resize")
+    lacks = ("freezing", "shared_natives", "native_files", "resize", *ALWAYS_LACKING)
     lacks_dtypes = WIDE
+    skips = ("test_a_model_is_found_by_its_type",)
 
     def dense(self, weight, bias):
         return dense, {"weight": weight, "bias": bias}
@@ -51,9 +53,15 @@ class TestFunctions(Conformance):
 
         return optax.sgd(0.1, momentum=0.9)
 
-    @pytest.mark.needs("optax")
-    def test_a_native_optimizer_steps_its_layer(self):
-        super().test_a_native_optimizer_steps_its_layer()
+    def native_adam(self, native):
+        import optax
+
+        return optax.adam(0.1)
+
+    def unconvertible_arrays(self):
+        from jax.experimental import sparse
+
+        return [sparse.empty((2, 2))]
 
     @pytest.mark.parametrize("native", [False, pytest.param(True, marks=pytest.mark.needs("optax"))])
     def test_training_resumes_exactly(self, native):
@@ -61,6 +69,19 @@ class TestFunctions(Conformance):
 
     def modes(self, model):
         return jax.config.jax_enable_x64, jax.config.jax_default_device, jax.config.jax_disable_jit
+
+
+def needing_optax(check):
+    @pytest.mark.needs("optax")
+    def marked(self):
+        check(self)
+
+    return marked
+
+
+for name in dir(Conformance):
+    if name.startswith("test_") and "native_optimizer" in name:
+        setattr(TestFunctions, name, needing_optax(getattr(Conformance, name)))
 
 
 @pytest.mark.gpu
@@ -71,8 +92,6 @@ class TestFunctionsOnGpu(TestFunctions):
 class ModuleConformance(TestFunctions):
     """Modules convert arrays and keep residuals with the very code that functions do."""
 
-    memory_steps = 500
-
 
 for name in dir(ArrayConformance):
     if name.startswith("test_"):
@@ -81,7 +100,8 @@ for name in dir(ArrayConformance):
 
 @pytest.mark.needs("flax")
 class TestFlax(ModuleConformance):
-    lacks = ("freezing", "native_files")
+    lacks = ("freezing", "native_files", "lazy_layers", "own_losses", "constraints")
+    skips = ("test_a_seed_decides_the_masks",)
 
     def dense(self, weight, bias):
         from flax import nnx
@@ -100,10 +120,20 @@ class TestFlax(ModuleConformance):
 
         return nnx.BatchNorm(width, momentum=0.9, rngs=nnx.Rngs(0))
 
+    def mixed_modes(self):
+        from flax import nnx
+
+        return nnx.Sequential(nnx.Dropout(0.5, deterministic=True), self.dropout())
+
+    def modes(self, model):
+        return super().modes(model), [getattr(layer, "deterministic", None) for layer in model.native.layers]
+
 
 @pytest.mark.needs("equinox")
 class TestEquinox(ModuleConformance):
-    lacks = ("freezing", "shared_natives", "batch_norm")  # its batch norm has another rule: see test_equinox
+    # Its batch norm has another rule: see test_equinox.
+    lacks = ("freezing", "shared_natives", "batch_norm", *ALWAYS_LACKING)
+    skips = ()
 
     def dense(self, weight, bias):
         import equinox as eqx

@@ -31,9 +31,10 @@ class Formula(keras.Layer):
 
 
 class Scale(keras.Layer):
-    def __init__(self, weight):
+    def __init__(self, weight, regularizer=None, constraint=None):
         super().__init__()
         self.weight = weight
+        weight.regularizer, weight.constraint = regularizer, constraint
 
     def call(self, x):
         return x * self.weight
@@ -41,8 +42,22 @@ class Scale(keras.Layer):
 
 class TestKeras(Conformance):
     framework = "keras"
-    memory_steps = 500
+    lacks = ("submodule_modes", "unconvertible_arrays")
     lacks_dtypes = ("float64", "int64", "uint64", "complex128") if keras.backend.backend() == "jax" else ()
+    skips = (
+        "test_a_changed_python_value_is_seen",
+        "test_a_functions_params_and_outputs_keep_their_nesting",
+        "test_an_interrupt_leaks_no_mode",
+        "test_keywords_and_constants_reach_a_function",
+        "test_only_a_training_pass_keeps_a_functions_new_state",
+        "test_the_callers_params_are_not_trained",
+        "test_the_demo_stage_has_the_widths_asked_for",
+    )
+    if keras.backend.backend() == "torch":
+        skips += (
+            "test_an_immutable_array_cannot_be_written_through_a_view",
+            "test_fixed_arrays_keep_their_values",
+        )
 
     def _function(self, function, **params):
         return Formula(function, **params)
@@ -71,6 +86,21 @@ class TestKeras(Conformance):
 
     def native_optimizer(self, native):
         return keras.optimizers.SGD(0.1, momentum=0.9)
+
+    def freeze_bias(self, model):
+        model.native.layers[0].bias.trainable = False
+
+    def native_adam(self, native):
+        return keras.optimizers.Adam(0.1)
+
+    def lazy_dense(self, n_out):
+        return keras.layers.Dense(n_out)
+
+    def regularized(self, weight):
+        return Scale(keras.Variable(weight), regularizer=keras.regularizers.L2(1.0))
+
+    def constrained(self, weight):
+        return Scale(keras.Variable(weight), constraint=keras.constraints.NonNeg())
 
     def modes(self, model):
         layers = model.native._flatten_layers()

@@ -41,9 +41,24 @@ class DoubleThenSquare(mx.autograd.Function):
 
 class TestMXNet(Conformance):
     framework = "mxnet"
-    lacks = ("mixed_precision",)
+    lacks = ("mixed_precision", "submodule_modes", "own_losses", "constraints")
     lacks_dtypes = ("bfloat16", "complex64")
     hybridized = False
+    skips = (
+        "test_a_derivative_leaves_the_running_statistics_alone",
+        "test_a_derivative_sees_the_mask_of_its_pass",
+        "test_a_dropped_pass_is_freed",
+        "test_a_mapped_backward_pass_equals_a_loop",
+        "test_an_immutable_array_cannot_be_written_through_a_view",
+        "test_fixed_arrays_keep_their_values",
+        "test_forward_derivatives_are_right",
+        "test_only_a_training_pass_keeps_a_functions_new_state",
+        "test_second_derivatives_are_right_in_both_modes",
+        "test_state_is_swapped_too",
+        "test_swapped_variables_are_used_and_given_back",
+        "test_third_derivatives_are_right",
+        "test_traced_shapes_are_forwards_and_leave_no_trace",
+    )
 
     def finished(self, block):
         block.hybridize(self.hybridized)
@@ -81,6 +96,18 @@ class TestMXNet(Conformance):
     def native_optimizer(self, native):
         return mx.gluon.Trainer(native.collect_params(), "sgd", {"learning_rate": 0.1, "momentum": 0.9})
 
+    def freeze_bias(self, model):
+        model.native.bias.grad_req = "null"
+
+    def native_adam(self, native):
+        return mx.gluon.Trainer(native.collect_params(), "adam", {"learning_rate": 0.1})
+
+    def lazy_dense(self, n_out):
+        return self.finished(nn.Dense(n_out))
+
+    def unconvertible_arrays(self):
+        return [mx.nd.ones((2, 2)).tostype(kind) for kind in ("csr", "row_sparse")]
+
     def modes(self, model):
         return (
             mx.autograd.is_recording(),
@@ -92,9 +119,8 @@ class TestMXNet(Conformance):
 
 
 class TestHybridized(TestMXNet):
-    lacks = ("mixed_precision", "pickle")  # Gluon's compiled graphs do not pickle
+    lacks = (*TestMXNet.lacks, "pickle")  # Gluon's compiled graphs do not pickle
     hybridized = True
-    memory_steps = 1000
 
 
 @pytest.mark.gpu

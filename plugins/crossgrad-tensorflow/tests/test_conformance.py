@@ -14,9 +14,10 @@ class MaskedEmbedding(tf.Module):
 
 
 class Scale(keras.Layer):
-    def __init__(self, weight):
+    def __init__(self, weight, regularizer=None, constraint=None):
         super().__init__()
         self.weight = weight
+        weight.regularizer, weight.constraint = regularizer, constraint
 
     def call(self, x):
         return x * self.weight
@@ -24,6 +25,8 @@ class Scale(keras.Layer):
 
 class TestTensorFlow(Conformance):
     framework = "tensorflow"
+    lacks = ("submodule_modes",)
+    skips = ("test_fixed_arrays_keep_their_values",)
 
     def dense(self, weight, bias):
         layer = keras.layers.Dense(len(bias))
@@ -49,6 +52,24 @@ class TestTensorFlow(Conformance):
 
     def native_optimizer(self, native):
         return keras.optimizers.SGD(0.1, momentum=0.9)
+
+    def freeze_bias(self, model):
+        model.native.layers[0].bias.trainable = False
+
+    def native_adam(self, native):
+        return keras.optimizers.Adam(0.1)
+
+    def lazy_dense(self, n_out):
+        return keras.layers.Dense(n_out)
+
+    def regularized(self, weight):
+        return Scale(keras.Variable(weight), regularizer=keras.regularizers.L2(1.0))
+
+    def constrained(self, weight):
+        return Scale(keras.Variable(weight), constraint=keras.constraints.NonNeg())
+
+    def unconvertible_arrays(self):
+        return [tf.constant(["text"]), tf.ragged.constant([[1], [2, 3]]), tf.sparse.eye(2)]
 
     def modes(self, model):
         layers = model.native._flatten_layers() if isinstance(model.native, keras.Layer) else []

@@ -10,13 +10,19 @@ import tensorflow as tf
 
 from crossgrad.testing import ArrayConformance, Conformance
 
+ALWAYS_LACKING = ("resize", "native_files", "submodule_modes")
+ONLY_IN_KERAS = ("lazy_layers", "own_losses", "constraints")
+
 
 class Kind(Conformance):
     framework = "tensorflow"
-    memory_steps = 100
+    skips = ("test_fixed_arrays_keep_their_values",)
 
     def native_optimizer(self, native):
         return keras.optimizers.SGD(0.1, momentum=0.9)
+
+    def native_adam(self, native):
+        return keras.optimizers.Adam(0.1)
 
     def modes(self, model):
         return tf.executing_eagerly(), tf.config.functions_run_eagerly()
@@ -30,7 +36,7 @@ for _name in vars(ArrayConformance):
 
 @pytest.mark.needs("tf_keras")
 class TestTfKeras(Kind):
-    lacks = ("resize", "native_files", "mixed_precision")
+    lacks = (*ALWAYS_LACKING, "mixed_precision")
 
     @property
     def k2(self):
@@ -65,6 +71,32 @@ class TestTfKeras(Kind):
 
     def native_optimizer(self, native):
         return self.k2.optimizers.SGD(0.1, momentum=0.9)
+
+    def freeze_bias(self, model):
+        layer = model.native.layers[0]
+        layer._non_trainable_weights.append(layer._trainable_weights.pop())  # there is no public way
+
+    def native_adam(self, native):
+        return self.k2.optimizers.Adam(0.1)
+
+    def lazy_dense(self, n_out):
+        return self.k2.layers.Dense(n_out)
+
+    def _scale(self, weight, **options):
+        class Scale(self.k2.layers.Layer):
+            def call(self, x):
+                return x * self.weight
+
+        layer = Scale()
+        layer.weight = layer.add_weight("weight", weight.shape, **options)
+        layer.weight.assign(weight)
+        return layer
+
+    def regularized(self, weight):
+        return self._scale(weight, regularizer=self.k2.regularizers.L2(1.0))
+
+    def constrained(self, weight):
+        return self._scale(weight, constraint=self.k2.constraints.NonNeg())
 
 
 def _dense(module, x, training):
@@ -116,7 +148,7 @@ def _loaded(function, *specs, **values):
 
 
 class TestSavedModel(Kind):
-    lacks = ("resize", "native_files", "mixed_precision")
+    lacks = (*ALWAYS_LACKING, *ONLY_IN_KERAS, "mixed_precision")
 
     def dense(self, weight, bias):
         return _loaded(_dense, tf.TensorSpec((None, len(weight))), weight=weight, bias=bias)
@@ -135,13 +167,20 @@ class TestSavedModel(Kind):
     def freeze(self, model):
         model.native.trainable_variables = []
 
+    def freeze_bias(self, model):
+        model.native.trainable_variables = [model.native.weight]
+
 
 def _counted_dense(params, state, x):
     return tf.tanh(x @ params["weight"] + params["bias"]), {"calls": state["calls"] + 1}
 
 
 class TestFunctionWithState(Kind):
-    lacks = ("resize", "native_files", "freezing", "shared_natives")
+    lacks = (*ALWAYS_LACKING, *ONLY_IN_KERAS, "freezing", "shared_natives")
+    skips = (
+        *Kind.skips,
+        "test_a_model_is_found_by_its_type",
+    )
 
     def wrap(self, native, **options):
         if isinstance(native, dict):

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from thinc.api import Dropout, Linear, Model, Optimizer, chain, noop
+from thinc.api import Adam, Dropout, Linear, Model, Optimizer, chain, noop
 
 from crossgrad.testing import Conformance
 
@@ -72,7 +72,30 @@ class Momentum(Optimizer):
 
 class TestThinc(Conformance):
     framework = "thinc"
-    lacks = ("functions", "batch_norm", "freezing", "mixed_precision")
+    lacks = (
+        "functions",
+        "batch_norm",
+        "freezing",
+        "mixed_precision",
+        "submodule_modes",
+        "own_losses",
+        "constraints",
+        "unconvertible_arrays",
+    )
+    skips = (
+        "test_a_derivative_leaves_the_running_statistics_alone",
+        "test_a_derivative_sees_the_mask_of_its_pass",
+        "test_a_mapped_backward_pass_equals_a_loop",
+        "test_a_seed_decides_the_masks",
+        "test_an_immutable_array_cannot_be_written_through_a_view",
+        "test_fixed_arrays_keep_their_values",
+        "test_fixed_draws_keep_everything_and_are_counted",
+        "test_forward_derivatives_are_right",
+        "test_only_a_training_pass_keeps_a_functions_new_state",
+        "test_second_derivatives_are_right_in_both_modes",
+        "test_third_derivatives_are_right",
+        "test_traced_shapes_are_forwards_and_leave_no_trace",
+    )
 
     def dense(self, weight, bias):
         linear = Linear(*weight.shape[::-1])
@@ -106,7 +129,13 @@ class TestThinc(Conformance):
         return Model("in_place", in_place_forward)
 
     def native_optimizer(self, native):
-        return Momentum(0.1)
+        return Momentum(0.1, beta1=0.0, beta2=0.0)
+
+    def native_adam(self, native):
+        return Adam(0.1)
+
+    def lazy_dense(self, n_out):
+        return Linear(n_out)
 
     def modes(self, model):
         return [(node.grad_names, dict(node.attrs)) for node in model.native.walk()]

@@ -25,6 +25,11 @@ class Scale(nn.Module):
 
 class TestTorch(Conformance):
     framework = "torch"
+    lacks = ("own_losses", "constraints")
+    skips = (
+        "test_an_immutable_array_cannot_be_written_through_a_view",
+        "test_fixed_arrays_keep_their_values",
+    )
 
     def dense(self, weight, bias):
         linear = nn.Linear(*weight.shape)
@@ -49,8 +54,24 @@ class TestTorch(Conformance):
     def freeze(self, model):
         model.native.requires_grad_(False)
 
+    def freeze_bias(self, model):
+        model.native[0].bias.requires_grad_(False)
+
     def native_optimizer(self, native):
         return torch.optim.SGD(native.parameters(), lr=0.1, momentum=0.9)
+
+    def native_adam(self, native):
+        return torch.optim.Adam(native.parameters(), lr=0.1)
+
+    def mixed_modes(self):
+        return nn.Sequential(nn.Dropout().eval(), nn.Dropout())
+
+    def lazy_dense(self, n_out):
+        return nn.LazyLinear(n_out)
+
+    def unconvertible_arrays(self):
+        ragged = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged)
+        return [torch.eye(2).to_sparse(), ragged]
 
     def modes(self, model):
         return (
@@ -77,8 +98,19 @@ def batch_norm(params, state, x, training):
 
 class TestFunctionsWithState(Conformance):
     framework = "torch"
-    lacks = ("embedding", "freezing", "shared_natives", "resize")
-    memory_steps = 500
+    lacks = (
+        "embedding",
+        "freezing",
+        "shared_natives",
+        "resize",
+        "submodule_modes",
+        "lazy_layers",
+        *TestTorch.lacks,
+    )
+    skips = (
+        "test_a_model_is_found_by_its_type",
+        "test_fixed_arrays_keep_their_values",
+    )
 
     def dense(self, weight, bias):
         return dense, {"weight": weight, "bias": bias}, {"unchanged": torch.ones(7)}
@@ -95,6 +127,12 @@ class TestFunctionsWithState(Conformance):
 
     def native_optimizer(self, native):
         return torch.optim.SGD(native.values(), lr=0.1, momentum=0.9)
+
+    def native_adam(self, native):
+        return torch.optim.Adam(native.values(), lr=0.1)
+
+    def modes(self, model):
+        return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.get_num_threads()
 
 
 for name in dir(ArrayConformance):  # Arrays convert alike for every kind of model.

@@ -22,7 +22,7 @@ def dense(weight, bias, native_optimizer=False, mixed_precision=False, scale=Non
     _last_dense[:] = [linear]
     return cg.wrap(
         nn.Sequential(linear, nn.Tanh()),
-        optimizer=_sgd if native_optimizer else None,
+        optimizer=_adamw if native_optimizer == "adamw" else _sgd if native_optimizer else None,
         mixed_precision=mixed_precision,
         grad_scaler=scale and cg.GradScaler(scale),
     )
@@ -30,6 +30,15 @@ def dense(weight, bias, native_optimizer=False, mixed_precision=False, scale=Non
 
 def freeze_last_dense():
     return _last_dense[0].requires_grad_(False)
+
+
+def freeze_last_bias():
+    _last_dense[0].bias.requires_grad_(False)
+    return _last_dense[0]
+
+
+def lazy_dense(n_out):
+    return nn.LazyLinear(n_out)
 
 
 def dropout():

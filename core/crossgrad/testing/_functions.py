@@ -1,0 +1,73 @@
+"""Checks of wrapped functions: their arguments, their `params` and `state`, and `compile`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pytest
+
+from .. import SGD, ArgsKwargs
+from ..plugin import Compile
+from ._base import ModelKit, expect, expect_close, expect_same, sample, step
+
+
+def _nested(params: Any, x: Any) -> Any:
+    return {"z": x * params["layers"][1]["w"], "a": [x * params["layers"][0]]}
+
+
+def _summing(params: Any, state: Any, x: Any) -> Any:
+    return x * params["weight"] + state["total"], {"total": state["total"] + x}
+
+
+class FunctionChecks(ModelKit):
+    def test_keywords_and_constants_reach_a_function(self) -> None:
+        model, X = self._wrap_function(lambda x, *, factor=1.0, shift=0.0: x * factor + shift), sample(2, 3)
+        advice = "forward must pass on all of `structure.unflatten(inputs)`, and key any trace by `structure`"
+        for factor in (2.0, 2.0, 2.0, 3.0):
+            Y = model.predict(ArgsKwargs((X,), {"factor": factor, "shift": X + 1}))
+            expect_close(Y, X * factor + X + 1, advice)
+
+    def test_a_functions_params_and_outputs_keep_their_nesting(self) -> None:
+        first, second, X = (sample(2, 3, seed=seed) for seed in range(3))
+        model = self._wrap_function(_nested, params={"layers": [first.copy(), {"w": second.copy()}]})
+        Y, backprop = model.begin_update(X)
+        advice = "forward must return `flatten(output)`, which keeps containers and the order of keys"
+        expect(isinstance(Y, dict) and list(Y) == ["z", "a"] and isinstance(Y["a"], list), advice)
+        expect_close(Y["z"], X * second, advice)
+        expect_close(backprop({"z": X, "a": [2 * X]}), X * (second + 2 * first), advice)
+
+    def test_the_callers_params_are_not_trained(self) -> None:
+        params = {"layers": [sample(2, 3), {"w": sample(2, 3)}]}
+        model = self._wrap_function(lambda params, x: x * params["layers"][0], params=params)
+        before = model.get_params()
+        params["layers"][0][...] = 0  # type: ignore[index]
+        advice = "adapt must copy a function's `params`, as FunctionParams does"
+        expect_same(model.get_params(), before, advice)
+        step(model, SGD(0.1, weight_decay=1.0), sample(2, 3))
+        expect_close(params["layers"][0], np.zeros((2, 3)), advice)
+
+    @pytest.mark.parametrize("compile", [False, "auto"])
+    def test_a_changed_python_value_is_seen(self, compile: Compile) -> None:
+        settings, X = {"factor": 2.0}, sample(2, 3)
+        model = self._wrap_function(lambda x: x * settings["factor"], compile=compile)
+        advice = f"with compile={compile!r}, forward must give the eager answer. See TraceGuard"
+        for factor in (2.0, 2.0, 2.0, 3.0):
+            settings["factor"] = factor
+            expect_close(model.predict(X), X * factor, advice)
+            expect_close(model.begin_update(X)[1](X), X * factor, advice)
+
+    def test_only_a_training_pass_keeps_a_functions_new_state(self) -> None:
+        self._require_hook("adapt_with_state")
+        weight, total, X = (sample(2, 3, seed=seed) for seed in range(3))
+        model = self._wrap_function(_summing, params={"weight": weight}, state={"total": total})
+        expect_close(model.predict(X), X * weight + total, "forward must call `native(params, state, *args)`")
+        model.begin_update(X, train=False)[1](X)
+        expect_same(model.get_state(), {"total": total}, "forward must drop the new state unless `train`")
+        for _ in range(2):
+            expect_close(model.begin_update(X)[1](X), X * weight, "backward must not differentiate state")
+        expect_close(model.get_state()["total"], total + 2 * X, "forward must keep the new state in training")
+        if "copy" not in self.lacks:
+            expect_same(
+                model.copy().get_state(), model.get_state(), "`handle.function_state` must be current"
+            )

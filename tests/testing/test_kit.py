@@ -45,7 +45,7 @@ def run_check(fault, folder):
         pytest.fail(f"{name} skips: {skip}")
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::crossgrad.CrossgradWarning")
 @pytest.mark.parametrize("fault", faults.FAULTS, ids=lambda fault: fault.name)
 def test_a_broken_plugin_is_caught_and_told_what_to_fix(fault, monkeypatch, tmp_path):
     install(monkeypatch, *fault.given)

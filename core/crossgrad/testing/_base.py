@@ -76,14 +76,12 @@ def expect_close(actual: Any, expected: Any, advice: str, tolerance: float = 1e-
     found, wanted = to_numpy(actual), np.asarray(expected)
     expect(found.shape == wanted.shape, f"{advice}\nGot shape {found.shape}, expected {wanted.shape}.")
     wide = np.complex128 if "c" in (found.dtype.kind, wanted.dtype.kind) else np.float64
-    np.testing.assert_allclose(
-        found.astype(wide),
-        wanted.astype(wide),
-        rtol=10 * tolerance,
-        atol=tolerance,
-        equal_nan=False,
-        err_msg=advice,
-    )
+    try:
+        np.testing.assert_allclose(
+            found.astype(wide), wanted.astype(wide), rtol=10 * tolerance, atol=tolerance, equal_nan=False
+        )
+    except AssertionError as difference:  # the advice goes first, where pytest's summary shows it
+        raise AssertionError(f"{advice}{difference}") from None
 
 
 def expect_same(actual: Mapping[str, NDArray], expected: Mapping[str, NDArray], advice: str) -> None:

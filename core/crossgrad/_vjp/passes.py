@@ -12,7 +12,6 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from .._kernel.arrays import same_bytes
@@ -56,8 +55,9 @@ class VjpPass:
         self._n_inputs = len(inputs)
         variables = handle.variables()
         self._weight_names, self._state_names = list(variables.params), list(variables.state)
-        self._start: dict[Key, Any] = {**variables.params, **variables.state}
-        self._start.update(enumerate(inputs))
+        self._start: dict[Key, Any] = dict(enumerate(inputs))
+        self._start.update(variables.params.items())
+        self._start.update(variables.state.items())
 
         self._sources: list[Key] = []
         if wanted:
@@ -229,7 +229,9 @@ def _equal_up_to_rounding(first: Any, second: Any) -> bool:
         return False
     if same_bytes(*export([first, second])):
         return True
-    tolerance = float(ml_dtypes.finfo(dtype_of(first)).eps) ** 0.5
+    import ml_dtypes  # slow to import, so it waits for first use
+
+    tolerance = float(ml_dtypes.finfo(dtype_of(first)).eps) ** 0.5  # type: ignore[no-untyped-call]
     wide_first, wide_second = (to_numpy(array).astype(np.complex128) for array in (first, second))
     scale = np.abs(wide_first[np.isfinite(wide_first)]).max(initial=0)
     return np.allclose(wide_first, wide_second, rtol=0, atol=tolerance * scale, equal_nan=True)

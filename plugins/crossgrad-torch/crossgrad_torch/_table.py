@@ -39,13 +39,13 @@ def shape_of(x: Tensor) -> Ints:
 def smaller(first: int, second: int) -> Any:
     if isinstance(first, int) and isinstance(second, int):  # torch 2.10 cannot compile sym_min of those
         return builtins.min(first, second)
-    return torch.sym_min(first, second)  # type: ignore[no-untyped-call]
+    return torch.sym_min(first, second)
 
 
 def larger(first: int, second: int) -> Any:
     if isinstance(first, int) and isinstance(second, int):
         return builtins.max(first, second)
-    return torch.sym_max(first, second)  # type: ignore[no-untyped-call]
+    return torch.sym_max(first, second)
 
 
 def choose(options: Sequence[tuple[list[Any], Callable[[], list[Tensor]]]], problem: str) -> list[Tensor]:

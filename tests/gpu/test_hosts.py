@@ -224,3 +224,25 @@ class TestJaxHost:
             return x.min(), x.max()
 
         assert run(jax.numpy.zeros(size)) == (6 * rounds, 6 * rounds)
+
+
+@pytest.mark.needs("jax")
+@pytest.mark.parametrize(
+    ("platform", "callback"), [("cpu", "xla_buffer_python_cpu"), ("cuda", "xla_buffer_python_gpu")]
+)
+def test_jax_compiles_the_callback_that_shares_each_platforms_memory(platform, callback):
+    import jax
+
+    layer = cg.embed(dense("numpy", WEIGHT, BIAS), "jax")
+    lowered = jax.jit(layer).trace(layer.params, X).lower(lowering_platforms=(platform,))
+    assert callback in lowered.as_text()
+
+
+@pytest.mark.needs("jax")
+def test_the_callback_for_other_accelerators_trains_too(request):
+    from crossgrad_jax._host import callback, primitive
+
+    primitive._lower_to(callback.call_through_cpu, "cpu")
+    request.addfinalizer(lambda: primitive._lower_to(callback.call_from_cpu, "cpu"))
+    layer = cg.embed(dense("numpy", WEIGHT, BIAS), "jax")
+    assert_right_and_on("cpu", "numpy", *run_steps("jax", layer, "cpu"))

@@ -122,10 +122,11 @@ def backward(
 ) -> tuple[list[Any], dict[str, Any]] | None:
     """Return the gradients of the inputs, as a list, and of the weights, by name.
 
-    Called at most once for a `forward`, whose pass it may repeat only with the same variables, mode and
-    draws, and without moving state or generators. An input that is not wanted or not used gets None. A
-    weight that is frozen, or that none of `grads` reaches, is left out. Gradients are dense and support `+`,
-    and `*` by a float. The core never writes to them. Complex gradients follow torch's convention.
+    Called at most once for a `forward`, unless `residuals.is_reusable` is True. It may repeat that pass only
+    with the same variables, mode and draws, and without moving state or generators. An input that is not
+    wanted or not used gets None. A weight that is frozen, or that none of `grads` reaches, is left out.
+    Gradients are dense and support `+`, and `*` by a float. The core never writes to them. Complex gradients
+    follow torch's convention.
 
     Args:
         handle: What `adapt` returned.

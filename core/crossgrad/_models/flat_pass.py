@@ -80,10 +80,15 @@ class FlatPass:
             raise
 
     @delays_interrupts
-    def backward(self, grads: Sequence[Any], loss_scale: float = 1.0) -> tuple[list[Any], ByLayer[Any]]:
-        """Take a gradient or None for each output. Return the same for each input, and the weights'."""
+    def backward(
+        self, grads: Sequence[Any], loss_scale: float = 1.0, *, keep_residuals: bool = False
+    ) -> tuple[list[Any], ByLayer[Any]]:
+        """Take a gradient or None for each output. Return the same for each input, and the weights'.
+
+        With `keep_residuals`, which needs `run.is_repeatable`, it may be called again.
+        """
         assert self._backward is not None
-        self.run.loss_scale = loss_scale
+        self.run.loss_scale, self.run.keeps_residuals = loss_scale, keep_residuals
         dX = self._backward(self.output_structure.mirror(grads))
         input_grads = [None] * len(self._wanted_inputs)
         if self._input_structure is not None:

@@ -220,6 +220,7 @@ class Model:
             after = functools.partial(self.convert_outputs, self)
         if before is None and after is None:
             return run_layer(self._layer, X, run, prefix)
+        run.is_repeatable = False  # a converter's reverse is called once
         return run_converted(self._layer, before, after, X, run, prefix)
 
     def _run_as_part(self, prefix: str, X: Any, run: Pass) -> tuple[Any, Backward | None]:
@@ -232,6 +233,7 @@ class Model:
 
     def _run_own_begin_update(self, X: Any, run: Pass, prefix: str) -> tuple[Any, Backward]:
         layers = self._layer_set
+        run.is_repeatable = False
         run.visited += [(prefix + own_prefix, layer) for own_prefix, layer in layers]
         Y, backprop = self.begin_update(detached_copy(X), train=run.train)
 

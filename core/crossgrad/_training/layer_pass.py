@@ -106,6 +106,7 @@ def run_layer(layer: WrappedLayer, X: Any, run: Pass, prefix: str) -> tuple[Any,
     except Exception as error:
         raise _forward_failure(error, layer.label(prefix), exported) from error
     unused_residuals = [residuals]
+    run.is_repeatable &= getattr(residuals, "is_reusable", False) is True
 
     def backward(dY: Any) -> Any:
         scaler = layer.scaler if run.use_scalers else None
@@ -117,7 +118,8 @@ def run_layer(layer: WrappedLayer, X: Any, run: Pass, prefix: str) -> tuple[Any,
             if scaler:
                 grads = [None if grad is None else scaled(grad, scale) for grad in grads]
             with layer.lock:
-                found = _call_backward(layer, unused_residuals.pop(), grads, scale, inference_state)
+                kept = unused_residuals[0] if run.keeps_residuals else unused_residuals.pop()
+                found = _call_backward(layer, kept, grads, scale, inference_state)
             input_grads, weight_grads = _unscale(layer, *found, scale, run) if scaler else found
         except Exception as error:
             raise with_context(error, f"backprop failed in {layer.label(prefix)}") from error

@@ -31,6 +31,8 @@ class Pass:
 
     Attributes:
         loss_scale: The factor of the layers' own losses in the backward pass, where no scaler applies.
+        is_repeatable: Whether every layer so far can take a further backward pass from the same residuals.
+        keeps_residuals: Whether the backward pass that is running must leave them for that.
         losses: Set it to a list to collect the values of those losses.
         counted: The weights' own losses that it has added so far. None if another pass adds them all.
         visited: Each layer that has run in training mode or been recorded, with its prefix.
@@ -41,8 +43,9 @@ class Pass:
     """
 
     __slots__ = (
-        "counted", "grads", "input_grads", "loss_scale", "losses", "overflowed_layers", "record",
-        "scaled_layers", "started_at", "state_before", "train", "use_scalers", "visited", "weight_grads",
+        "counted", "grads", "input_grads", "is_repeatable", "keeps_residuals", "loss_scale", "losses",
+        "overflowed_layers", "record", "scaled_layers", "started_at", "state_before", "train", "use_scalers",
+        "visited", "weight_grads",
     )  # fmt: skip
 
     def __init__(
@@ -60,6 +63,8 @@ class Pass:
         self.input_grads = input_grads
         self.use_scalers = use_scalers
         self.loss_scale = 1.0
+        self.is_repeatable = True
+        self.keeps_residuals = False
         self.losses: list[Any] | None = None
         self.counted: Counted | None = {}
         self.started_at = tick()

@@ -54,19 +54,22 @@ class CallsGuest(Protocol):
 class Call:
     """What `Guest.forward` leaves for the backward pass. Dropping it frees the guest's residuals.
 
-    The first `backward` uses the residuals. Where there are none, as in a second `backward`, the
-    forward pass is replayed with the first one's random state, and changes no weight or state.
+    The first `backward` uses the residuals, and frees them unless it is told that another will follow. Where
+    there are none, the forward pass is replayed with the first one's random state, and changes no weight or
+    state.
 
     Attributes:
         output_structure: What the outputs were nested in.
         hid_draws: Whether the guest draws numbers that `seed` does not decide.
         seeds_all: Whether `seed` decides the draws of the host's own framework too, despite `foreign_only`.
         is_differentiated: Whether derivatives beyond one backward pass may follow.
+        backward_count: How many backward passes it has had.
         has_lost_draws: Whether it stands in for a pass whose random state is gone, and so must not draw.
     """
 
     output_structure: Structure
     seeds_all = is_differentiated = has_lost_draws = False
+    backward_count = 0
 
     def __init__(
         self,
@@ -187,7 +190,12 @@ class Call:
 
     @delays_interrupts
     def backward(
-        self, grads: Sequence[Any], inputs: Sequence[Any] = (), values: Mapping[str, Any] | None = None
+        self,
+        grads: Sequence[Any],
+        inputs: Sequence[Any] = (),
+        values: Mapping[str, Any] | None = None,
+        *,
+        will_repeat: bool = False,
     ) -> Gradients:
         """Return the inputs' gradients, as a list with None for those that have none, and the weights'.
 
@@ -197,15 +205,16 @@ class Call:
             grads: An array or None for each output.
             inputs: The forward pass's, for a replay.
             values: The forward pass's weights and state, for a replay after they have changed.
+            will_repeat: Whether another backward pass is likely, so that residuals are worth keeping.
         """
-        recorded, self._recorded = self._recorded, None
+        recorded = self._take_residuals()
         if not self.is_differentiated:
             self.guest.waiting.discard(self)
         if self._is_stale():
             if values is None:
                 self._require_weights_back()
         elif recorded:
-            gradients = self._gradients_of(recorded, grads)
+            gradients = self._gradients_of(recorded, grads, will_repeat=will_repeat)
             self.guest.publish_state()  # some frameworks move their statistics only now
             return gradients
         if values is None:
@@ -215,6 +224,12 @@ class Call:
         variables_then = {layer: own | self._variables_before.get(layer, {}) for layer, own in given.items()}
         with self._layers.keeping_variables(variables_then):
             return self._replay(grads, inputs)
+
+    def _take_residuals(self) -> FlatPass | None:
+        """Count a backward pass. It has the residuals to itself, and leaves none behind if it fails."""
+        self.backward_count += 1
+        recorded, self._recorded = self._recorded, None
+        return recorded
 
     def _weights_changed(self) -> StateError:
         return StateError(
@@ -274,9 +289,14 @@ class Call:
                 raise gave_another_output(self.guest.name)
             return self._gradients_of(flat_pass, grads)
 
-    def _gradients_of(self, flat_pass: FlatPass, grads: Sequence[Any]) -> Gradients:
+    def _gradients_of(
+        self, flat_pass: FlatPass, grads: Sequence[Any], *, will_repeat: bool = False
+    ) -> Gradients:
         grads, loss_factor = self.guest.own_losses.split_grads(grads, train=self.train)
-        input_grads, weight_grads = flat_pass.backward(grads, loss_factor)
+        keeps = will_repeat and flat_pass.run.is_repeatable
+        input_grads, weight_grads = flat_pass.backward(grads, loss_factor, keep_residuals=keeps)
+        if keeps:
+            self._recorded = flat_pass
         self._require_weights_as_embedded(weight_grads)
         exported = [None if grad is None else export([grad])[0] for grad in input_grads]
         return exported, export_named(self._layers.with_full_names(weight_grads))

@@ -87,6 +87,8 @@ class Guest:
         self._links: list[Link] = []
         self._is_exposed_when_linked = False
         self._has_drawn = False
+        # Whether each weight's dtype rules out a gradient. No cast that a link allows changes that.
+        self._without_gradient: dict[str, bool] = {}
         self._signatures: dict[Any, Signature] = BoundedCache(_MAX_SIGNATURES)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -160,8 +162,10 @@ class Guest:
     def frozen(self) -> set[str]:
         """The names of the weights that get no gradient."""
         entries = self.layers.index().params
-        specs = _specs_of(entries)
-        return {name for name in entries if entries[name].frozen or not is_differentiable(specs[name].dtype)}
+        if self._without_gradient.keys() != entries.keys():
+            specs = _specs_of(entries).items()
+            self._without_gradient = {name: not is_differentiable(spec.dtype) for name, spec in specs}
+        return {name for name, entry in entries.items() if entry.frozen or self._without_gradient[name]}
 
     @functools.cached_property
     def constrained(self) -> list[str]:

@@ -9,8 +9,10 @@ from typing import Any
 
 from .._kernel.arrays import Portable
 from .._kernel.convert import export_named
+from .._training.layer import WrappedLayer
 from .._training.layer_set import ByLayer, LayerSet
-from ._memory import same_values
+from .._training.snapshots import read_variables
+from ._memory import place_of, same_values
 
 _AFTER_BLOCK = contextvars.ContextVar[set[Callable[[], None]] | None]("after_loan", default=None)
 
@@ -28,7 +30,8 @@ class Loan:
     """Private copies of some values, which stand in for a model's variables whenever the loan is active.
 
     State that is not among the values is copied too, so that a pass moves only the copies. With
-    `all_weights`, so are the other weights.
+    `all_weights`, so are the other weights. Where a write cannot change an array that has been read, those
+    stay where they are, and any that a block replaces is put back after it.
 
     Attributes:
         keeps_residuals: Whether a backward pass may follow in a later block. That needs plugins that
@@ -38,14 +41,19 @@ class Loan:
     def __init__(self, layers: LayerSet, values: ByLayer[Portable], *, all_weights: bool = False) -> None:
         self._layers = layers
         self._arrays: ByLayer[Any] = {}
+        self._left_in_place: ByLayer[Portable] = {}
         for _, layer in layers:
             given = values.get(layer, {})
-            variables = layer.variables()
-            own = {**variables.params, **variables.state} if all_weights else variables.state
-            others = {name: array for name, array in own.items() if name not in given}
-            if not layer.framework.plugin.fixed_arrays:  # an array that never changes needs no copy
+            variables, plugin = layer.variables(), layer.framework.plugin
+            others = {name: array for name, array in variables.state.items() if name not in given}
+            weights = {k: array for k, array in variables.params.items() if all_weights and k not in given}
+            if plugin.mutable or plugin.fixed_arrays:
+                others |= weights
+            elif weights:
+                self._left_in_place[layer] = export_named(weights)
+            if not plugin.fixed_arrays:  # an array that never changes needs no copy
                 given, others = given | export_named(others), {}
-            if given or others:
+            if given or others or weights:
                 self._arrays[layer] = others | layer.admit(given)
         self._first_arrays = {layer: dict(arrays) for layer, arrays in self._arrays.items()}
         self.keeps_residuals = all("swap_variables" in layer.hooks.implemented for layer in self._arrays)
@@ -59,6 +67,8 @@ class Loan:
             stack.callback(_AFTER_BLOCK.reset, _AFTER_BLOCK.set(callbacks))
             for layer, arrays in self._arrays.items():
                 stack.enter_context(layer.borrowing(arrays))
+            for layer, before in self._left_in_place.items():
+                stack.callback(_put_back_replaced, layer, before)
             yield
         # Those layers have seen their weights change back, and would refuse a backward pass.
         self.keeps_residuals &= not callbacks
@@ -78,6 +88,16 @@ class Loan:
     def arrays(self) -> dict[str, Any]:
         """Return the copies as the last block left them, by full name."""
         return self._layers.with_full_names(self._arrays)
+
+
+def _put_back_replaced(layer: WrappedLayer, before: dict[str, Portable]) -> None:
+    now = read_variables(layer, before)
+    if replaced := {name: old for name, old in before.items() if not _is_same(old, now[name])}:
+        layer.hooks.swap_variables(layer.handle, layer.admit(replaced))
+
+
+def _is_same(first: Portable, second: Portable) -> bool:
+    return place_of(first) == place_of(second) or same_values(first, second)
 
 
 def _call_each(callbacks: set[Callable[[], None]]) -> None:

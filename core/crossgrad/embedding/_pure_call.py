@@ -71,13 +71,21 @@ class PureCall(Call):
 
     @delays_interrupts
     def backward(
-        self, grads: Sequence[Any], inputs: Sequence[Any] = (), values: Mapping[str, Any] | None = None
+        self,
+        grads: Sequence[Any],
+        inputs: Sequence[Any] = (),
+        values: Mapping[str, Any] | None = None,
+        *,
+        will_repeat: bool = False,
     ) -> Gradients:
-        recorded, loan = self._recorded, self._loan
-        self.release()
+        recorded = self._take_residuals()
+        loan, self._loan = self._loan, None
         if recorded and loan:
             with loan.active():
-                return self._gradients_of(recorded, grads)
+                gradients = self._gradients_of(recorded, grads, will_repeat=will_repeat)
+            if self._recorded and loan.keeps_residuals:
+                self._loan = loan
+            return gradients
         with self._on_copies(values):
             return self._replay(grads, inputs)
 

@@ -30,7 +30,8 @@ class Site:
 
     `forward` gives a token, which the graph carries to `backward`. A graph never says that a backward
     pass will not come, so only the latest few calls keep their residuals, and the others are replayed.
-    That number grows to what the graph turns out to need, as in a loop.
+    That number grows to what the graph turns out to need, as in a loop. So does the number of backward
+    passes that residuals are kept for.
 
     The output shapes are found when they are first read, and from then on each call is checked against
     them. A host that runs eagerly need not read them.
@@ -81,6 +82,7 @@ class Site:
         self._waiting = BoundedCache[int, Call](_MAX_WAITING, on_drop=_release)
         self._with_residuals = BoundedCache[int, Call](2, on_drop=_release)
         self._finished = BoundedCache[int, Call](_MAX_FINISHED, on_drop=_release)
+        self._most_backward_passes = 1
         # Without a link, state that moves in the backward pass could not reach the host.
         self._record = restore or guest.is_linked or not (guest.specs()[1] and self._signature().late_state)
 
@@ -130,6 +132,9 @@ class Site:
         """
         guest, token = self.guest, next(_TOKENS) % 2**31
         with guest.lock:
+            if self._most_backward_passes > 1:  # the expected ones may not have come
+                for finished in self._finished.values():
+                    finished.release()
             run = self._run_purely if self.restore else self._run_in_place
             call, outputs, new_state = run(inputs, values, seed)
             self.note_pass(call, outputs, new_state)
@@ -203,7 +208,10 @@ class Site:
                 if self._with_residuals.pop(token, None) is None:
                     self._with_residuals.limit += 1  # it was dropped too soon, so keep more next time
                 self._finished[token] = call
-            of_inputs, of_weights = self.call_for(token, seed).backward(grads, inputs, values)
+            call = self.call_for(token, seed)
+            will_repeat = call.backward_count + 1 < self._most_backward_passes
+            of_inputs, of_weights = call.backward(grads, inputs, values, will_repeat=will_repeat)
+            self._most_backward_passes = max(self._most_backward_passes, call.backward_count)
         checked = [
             None if grad is None else self.guest.check_gradient(grad, tuple(x.shape))
             for grad, x in zip(of_inputs, inputs, strict=True)

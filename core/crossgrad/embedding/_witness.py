@@ -52,6 +52,8 @@ def witness_of(outputs: Sequence[NDArray], examples: tuple[int, ...] = ()) -> ND
 
 def require_same_pass(name: str, expected: NDArray, found: NDArray, *, is_coarse: bool) -> None:
     """Compare witnesses. A transformed pass adds in another order, so this allows more than a replay does."""
+    if expected.tobytes() == found.tobytes():
+        return
     relative, absolute = (5e-2, 5e-2) if is_coarse else (1e-3, 1e-4)
     if not np.allclose(
         expected, found, rtol=0, atol=relative * _largest(expected) + absolute, equal_nan=True

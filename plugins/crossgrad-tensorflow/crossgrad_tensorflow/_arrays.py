@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,7 +15,7 @@ from crossgrad.plugin import DeviceArray, DType, NDArray, Plugin, Portable, hook
 
 from ._compat.devices import CPU, device_name, tf_device, wait_for_gpu
 from ._compat.storage import read_all
-from ._compat.tensors import EagerTensor, cpu_tensor, numpy_view
+from ._compat.tensors import EagerTensor, cpu_tensor, dtype_key, numpy_view
 from ._compat.variables import storage_of
 
 _DLPACK_CUDA = 2
@@ -23,6 +23,7 @@ _ADDED_TO_NUMPY = 2  # `dtype.isbuiltin` for bfloat16 and the like
 # `cpu_tensor` borrows a read-only array quicker than DLPack, but lets go of it only at some later call.
 _SMALL_BYTES = 2**16
 _from_dlpack = tf.experimental.dlpack.from_dlpack
+_numeric_dtypes: set[Hashable] = set()
 
 
 def is_differentiable(tensor: Any) -> bool:
@@ -112,7 +113,9 @@ def same_buffer(first: tf.Tensor, second: tf.Tensor) -> bool:
 
 
 def _export(tensor: tf.Tensor) -> Portable:
-    to_numpy_dtype(tensor.dtype)  # raises for strings and the like
+    if dtype_key(tensor) not in _numeric_dtypes:
+        to_numpy_dtype(tensor.dtype)  # raises for strings and the like
+        _numeric_dtypes.add(dtype_key(tensor))
     if tensor.backing_device != CPU and device_name(tensor.backing_device) != "cpu":
         return TensorFlowDeviceArray(tensor)
     view: NDArray = np.asarray(numpy_view(tensor))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..._kernel.arrays import NDArray, Portable, on_cpu
 from ..._kernel.contract import Spec
 from ..._kernel.convert import export
@@ -17,6 +19,8 @@ from .hook import Results
 from .looping import loop_over_examples
 from .nodes import require_derivable
 from .origins import RECEIPT, CallOrigin, Origin, SiteOrigin
+
+_UNREAD = np.empty(0)
 
 
 class GuestFunction:
@@ -108,7 +112,13 @@ class GuestFunction:
         """Take arrays of any framework. The results must be copied at once, and None stands for zeros."""
         self.require_supported()
         with self._origin.guest.lock:
-            return self._evaluate(self._steps, list(map(on_cpu, export(arrays))))
+            # An ordinary backward pass on the model's own variables does not read the host's.
+            unread = self._origin.linked_positions if _needs_only_passes(self._steps) else range(0)
+            read = iter(export([x for position, x in enumerate(arrays) if position not in unread]))
+            operands = [
+                _UNREAD if position in unread else on_cpu(next(read)) for position in range(len(arrays))
+            ]
+            return self._evaluate(self._steps, operands)
 
     @delays_interrupts
     def on_devices(self, arrays: Sequence[Portable]) -> Sequence[Portable | None]:

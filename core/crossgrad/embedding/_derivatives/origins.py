@@ -31,7 +31,13 @@ RECEIPT = Spec((_RECEIPT_SIZE,), np.dtype(np.int32))
 
 
 class Origin(abc.ABC):
-    """A pass whose operands start with its inputs, and then the variables in `names`."""
+    """A pass whose operands start with its inputs, and then the variables in `names`.
+
+    Attributes:
+        linked_positions: The operands that stand for variables which the model holds itself.
+    """
+
+    linked_positions = range(0)
 
     def __init__(self, guest: Guest, structure: Structure, train: bool, names: Sequence[str]) -> None:
         self.guest = guest
@@ -83,6 +89,8 @@ class CallOrigin(Origin):
         super().__init__(guest, call.structure, call.train, names)
         self._call = call
         self._live = live
+        if live:
+            self.linked_positions = range(self._input_count, self._input_count + len(names))
         call.is_differentiated = True
 
     def _values(self, arrays: Sequence[Portable]) -> dict[str, Portable] | None:
@@ -91,7 +99,7 @@ class CallOrigin(Origin):
     def gradients(self, operands: Sequence[Portable], grads: Mapping[int, Portable]) -> list[Any]:
         dY = [grads.get(position) for position, _ in enumerate(self._call.output_structure.paths())]
         inputs = operands[: self._input_count]
-        return self._in_order(self._call.backward(dY, inputs, self._values(operands)))
+        return self._in_order(self._call.backward(dY, inputs, self._values(operands), will_repeat=True))
 
     def derive(self, steps: tuple[Step, ...], arrays: Sequence[NDArray]) -> Results:
         derivative = self._derivative(steps)

@@ -24,7 +24,7 @@ from crossgrad.plugin import (
 
 from .._compat.jax import comes_from_tracing, outside_traces, passed_through, used_inputs
 from .._handle.base import JaxHandle
-from .linearized import Residuals, Trace, make_forward, run_backward, wait_for
+from .linearized import Residuals, Trace, derivative_results, make_forward, run_backward, wait_for
 from .validity import stop_compiling, trace_key
 
 # What a program is made for: the inputs' structure, training mode, the wanted gradients or another
@@ -141,10 +141,15 @@ def derive(
     train: bool,
     precision: Precision,
 ) -> tuple[list[Any], Outcome]:
-    trace, outputs, _, results = _run_pass(handle, arrays, (structure, train, derivative, precision))
+    # A program gets the weights anyway, and each further argument costs microseconds.
+    operands = list(arrays)
+    for position, name in enumerate(derivative.names, derivative.input_count):
+        if operands[position] is handle.weights.get(name):
+            operands[position] = None
+    trace, outputs, _, packed = _run_pass(handle, operands, (structure, train, derivative, precision))
     if train and not derivative.order and (trace.reassigned or set(trace.changed) - handle.streams.keys()):
         raise NotSupportedError("each example may move its variables to other values")
-    return results, Outcome(outputs, trace.structure)
+    return derivative_results(trace, packed), Outcome(outputs, trace.structure)
 
 
 @hookimpl

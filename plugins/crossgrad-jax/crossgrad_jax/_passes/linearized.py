@@ -58,6 +58,7 @@ class Trace:
         differentiable: The positions of the outputs that can have a gradient.
         linear: The linear map without its residuals.
         origins: Where each residual is among the pass's weights, inputs and new residuals.
+        result_count: How many results a derivative has.
     """
 
     structure: Structure
@@ -68,6 +69,7 @@ class Trace:
     differentiable: list[int]
     linear: Any
     origins: list[_Origin]
+    result_count: int
 
     def __init__(self, compiled: bool, precision: Precision) -> None:
         self.compiled = compiled
@@ -105,6 +107,10 @@ class Residuals(NamedTuple):
     arrays: list[Any]
     n_inputs: int
 
+    @property
+    def is_reusable(self) -> bool:
+        return True
+
 
 def _cast(array: Any, source: Any, target: Any) -> Any:
     return array.astype(target) if array.dtype == source else array
@@ -129,7 +135,8 @@ def make_forward(
 ) -> Callable[..., Any]:
     """Return `(weights, state, inputs, key or its data) -> (trace, outputs, moved state, new residuals)`.
 
-    For a `Derivative`, the inputs are its operands, and its results take the place of the residuals.
+    For a `Derivative`, the inputs are its operands, with None for one that the model holds itself. Its
+    results take the place of the residuals: see `derivative_results`.
     """
     names, state_names = list(handle.weights), [*handle.state, *handle.streams]
     may_move = set(state_names if train else handle.streams)
@@ -177,8 +184,13 @@ def make_forward(
             outputs, moved = run(trace, values, {name: current[name] for name in state_names}, key_data)
             return Outcome(outputs, trace.structure, extras=moved)
 
+        positions = dict(enumerate(derivative.names, derivative.input_count))
+        operands = [held[positions[at]] if x is None else x for at, x in enumerate(operands)]
         results, outcome = derivative.apply(run_on, JaxTransforms(), operands)
-        return trace, outcome.outputs, list(outcome.extras), results
+        present = {at: result for at, result in enumerate(results) if result is not None}
+        trace.result_count = len(results)
+        packed = _packed(list(present), list(present.values()), len(present) if jit else 0)
+        return trace, outcome.outputs, list(outcome.extras), packed
 
     def forward(weights: list[Any], state: list[Any], inputs: list[Any], key_data: Any) -> Any:
         trace = Trace(compiled=jit, precision=precision)
@@ -290,8 +302,19 @@ def _transpose(
     found = jax.linear_transpose(selected, *types)([conjugate(grad) for grad in grads])
     reached, found = list(compress(sources, used)), list(map(conjugate, compress(found, used)))
     n_joinable = sum(isinstance(source, str) for source in reached) if joins else 0  # the weights come first
-    groups = [*groups_of(found[:n_joinable]), *((index,) for index in range(n_joinable, len(found)))]
-    return _Reached(reached, found, groups), [join([found[index] for index in group]) for group in groups]
+    return _packed(reached, found, n_joinable)
+
+
+def _packed(keys: list[Any], arrays: list[Any], n_joinable: int) -> tuple[_Reached, list[Any]]:
+    """Join the small ones among the first few arrays, since each result of `jit` costs microseconds."""
+    groups = [*groups_of(arrays[:n_joinable]), *((index,) for index in range(n_joinable, len(arrays)))]
+    return _Reached(keys, arrays, groups), [join([arrays[index] for index in group]) for group in groups]
+
+
+def derivative_results(trace: Trace, packed: Any) -> list[Any]:
+    reached, arrays = packed
+    found = reached.gradients(arrays)
+    return [found.get(position) for position in range(trace.result_count)]
 
 
 def run_backward(residuals: Residuals, grads: Sequence[Any]) -> dict[Any, Any]:

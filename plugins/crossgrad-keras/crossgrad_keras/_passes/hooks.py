@@ -26,6 +26,10 @@ class _Residuals(NamedTuple):
     n_assigned: int
     loss: Any
 
+    @property
+    def is_reusable(self) -> bool:
+        return getattr(self.backends, "is_reusable", False)
+
 
 def prepare(
     handle: KerasHandle, train: bool, precision: Precision, *, draws_natively: bool

@@ -29,6 +29,8 @@ def _have_shortcut(storages: Sequence[tf.Variable]) -> bool:
 
 def read_all(storages: Sequence[tf.Variable]) -> list[tf.Tensor]:
     """Return the variables' values. Each shares its variable's buffer until that is next written to."""
+    if not storages:
+        return []
     if _have_shortcut(storages):
         handles = [storage.handle for storage in storages]
         attributes = ("N", len(handles), "dtypes", [storage.dtype.as_datatype_enum for storage in storages])

@@ -49,7 +49,8 @@ def swap(handle: TensorFlowHandle, values: Mapping[str, tf.Tensor]) -> dict[str,
     """Return the old values. One that an earlier swap has put in, and is unchanged, is that very tensor."""
     parts = handle.parts()
     before = dict(zip(values, read_all([parts.storage_by_name[name] for name in values]), strict=True))
-    write(handle, values)
+    if values:
+        write(handle, values)
     for name, value in values.items():
         reference = handle.swapped_in.get(name)
         # While that tensor is alive, a write to the variable has to go to another buffer.

@@ -146,8 +146,10 @@ class GuestCall:
                 return self._trace_eager_backward(
                     operation, backward, grads, [*inputs_watched, *self.trained]
                 )
+            is_taped_again = is_watched(self.sources)
             with guest.lock:
-                return self._gradient_tensors(*call.backward(grads, self.inputs, values), self.sources)
+                found = call.backward(grads, self.inputs, values, will_repeat=is_taped_again)
+                return self._gradient_tensors(*found, self.sources)
 
         if wanted is not None:
             function = GuestFunction.of_call(guest, call, self.names, live=False)

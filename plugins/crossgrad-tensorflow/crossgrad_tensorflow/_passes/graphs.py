@@ -173,6 +173,8 @@ class Trace:
 class Residuals:
     """What one traced forward pass has kept."""
 
+    is_reusable = True
+
     def __init__(self, trace: Trace, kept: list[tf.Tensor]) -> None:
         self.trace = trace
         self.kept = kept

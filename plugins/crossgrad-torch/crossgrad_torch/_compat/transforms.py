@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from crossgrad import NotSupportedError
 from crossgrad.plugin import private_api
 
 _OLD_VMAP_LEVEL = 1
+# Each of torch's exceptions takes longer than a needless gradient does.
+_MAX_REFUSALS = 4
 
 
 @functools.cache
@@ -24,6 +27,7 @@ _functorch = getattr(torch._C, "_functorch", None)
 are_transforms_active: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", bool)
 is_wrapped: Callable[[Tensor], bool] = getattr(_functorch, "is_functorch_wrapped_tensor", lambda _: False)
 _is_batched_the_old_way = getattr(_functorch, "is_legacy_batchedtensor", lambda _: False)
+keeps_graph: Callable[[], bool] = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", bool)
 _count_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", int)
 
 
@@ -59,6 +63,32 @@ def is_followed(tensor: Tensor) -> bool:
             return True
         tensor = _find("torch._C._functorch.get_unwrapped")(tensor)
     return tensor.requires_grad and torch.is_grad_enabled()
+
+
+def asked_for(ctx: Any, first: int = 0) -> list[bool]:
+    """Return, for each argument of a custom function, whether the running backward pass may use its gradient.
+
+    `needs_input_grad` also counts those that `inputs=` leaves out. It is the answer if torch cannot tell,
+    and for the arguments before `first`.
+    """
+    asked = list(ctx.needs_input_grad)
+    try:
+        will_run = torch._C._will_engine_execute_node
+        if not will_run(ctx):  # it is being called by hand
+            return asked
+        nodes = [node for node, _ in ctx.next_functions if node is not None]
+        numbered = list(zip(compress(range(len(asked)), asked), nodes, strict=True))
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        return asked
+    refusals = 0
+    for position, node in numbered:
+        try:
+            asked[position] = position < first or will_run(node)
+        except RuntimeError:  # it is a leaf that `torch.autograd.grad` was asked for
+            refusals += 1
+            if refusals == _MAX_REFUSALS:
+                break
+    return asked
 
 
 def old_batch_positions(arrays: Sequence[Any]) -> list[int]:

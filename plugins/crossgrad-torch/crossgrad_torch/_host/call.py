@@ -15,7 +15,13 @@ from crossgrad.plugin import Wanted
 
 from .. import _compat
 from .._arrays import device_name, to_numpy_dtype
-from .._compat.transforms import are_transforms_active, old_batch_positions, outside_transforms
+from .._compat.transforms import (
+    are_transforms_active,
+    asked_for,
+    keeps_graph,
+    old_batch_positions,
+    outside_transforms,
+)
 from .._sparse import to_sparse_rows
 from .operation import Operation, keep, kept, likes_of, refuse_make_fx
 from .store import is_distributed
@@ -179,12 +185,15 @@ class _FirstOrder(torch.autograd.Function):
         if _is_transformed(output_grads):
             operation = host_call.operation()
             # As in a plain backward pass, a weight that is frozen in the guest alone gets no gradient.
-            needed = [
-                flag and i not in operation.constants for i, flag in enumerate(ctx.needs_input_grad[1:])
-            ]
+            asked = asked_for(ctx, first=1 + host_call.input_count)[1:]
+            needed = [flag and i not in operation.constants for i, flag in enumerate(asked)]
             return None, *operation.gradients([*kept(ctx), *ctx.weights], output_grads, needed)
         inputs = [] if call.has_residuals else kept(ctx)  # Without residuals, the guest runs on them again.
-        positions, grads = _needed(call.backward(output_grads, inputs), host_call.names, ctx.needs_input_grad)
+        positions, grads = _needed(
+            call.backward(output_grads, inputs, will_repeat=keeps_graph()),
+            host_call.names,
+            ctx.needs_input_grad,
+        )
         tensors = _as_tensors(guest, grads, [ctx.specs[index] for index in positions])
         results: list[Any] = [None] * len(ctx.specs)
         for index, tensor in zip(positions, tensors, strict=True):

@@ -147,7 +147,7 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        return None, *ctx.operation.gradients(kept(ctx), grads, ctx.needs_input_grad[1:])
+        return None, *ctx.operation.gradients(kept(ctx), grads, transforms.asked_for(ctx)[1:])
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:

@@ -271,7 +271,7 @@ def test_a_replay_is_refused_after_a_native_edit_that_changes_one_output(is_used
 
     native = keras.layers.Dense(2000)
     native.build((None, 1))
-    layer = cg.embed(native, "torch")
+    layer = cg.embed(cg.wrap(native, compile=False), "torch")  # a compiled guest needs no replay
     loss = layer(torch.tensor(ONE)).sum()
     loss.backward(retain_graph=True)
     native.kernel.value.scatter_nd_add([[0, 1]], [5.0])

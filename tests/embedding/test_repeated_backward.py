@@ -75,6 +75,21 @@ def test_further_backward_passes_do_not_run_the_guest_again(host, guest):
     assert len(runs) == 1
 
 
+@pytest.mark.needs("torch", "tensorflow")
+def test_a_further_backward_pass_has_the_weights_from_before_a_native_edit():
+    import keras
+    import torch
+
+    native = keras.layers.Dense(2, use_bias=False)
+    native.build((None, 3))
+    native.set_weights([W])
+    x = torch.tensor(X, requires_grad=True)
+    total = cg.embed(native, "torch")(x).sum()
+    for _ in range(3):
+        assert_allclose(torch.autograd.grad(total, x, retain_graph=True)[0], [W.sum(1)] * 4, atol=1e-6)
+        native.kernel.value.scatter_nd_add([[0, 1]], [5.0])
+
+
 @pytest.mark.needs("torch", "jax")
 def test_a_converters_reverse_is_called_once():
     import torch

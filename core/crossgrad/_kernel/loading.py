@@ -55,8 +55,10 @@ def _load(framework: Framework) -> Hooks:
         if framework in _loaded:  # another thread got there first
             return _loaded[framework]
         framework.check()
+        # Without a colon, `resolve_name` would hide a module's ImportError behind an AttributeError.
+        names = [name if ":" in name else f"{name}:" for name in framework.plugin.hooks]
         try:
-            manager = checked_manager([pkgutil.resolve_name(name) for name in framework.plugin.hooks])
+            manager = checked_manager(list(map(pkgutil.resolve_name, names)))
         except (Exception, SystemExit) as error:
             framework.problem = PluginError(_explain(framework.plugin, error))
             framework.problem.__cause__ = error

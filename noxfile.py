@@ -12,7 +12,7 @@ import nox
 sys.path.insert(0, str(Path(__file__).parent))
 
 # Importing a module registers its sessions, and they start in that order.
-from tools.sessions import gpu, matrix_tests, packaging  # noqa: F401
+from tools.sessions import gpu, lowest, matrix_tests, packaging  # noqa: F401
 from tools.sessions.environments import install, prepare, source_of
 from tools.sessions.matrix import AVAILABLE, DEMO, ENVS, JAX_LIBRARIES, MATRIX, MODERN, PLUGINS, ROOT, latest
 

@@ -9,8 +9,7 @@ from typing import Any
 
 from hatchling.metadata.plugin.interface import MetadataHookInterface
 
-# The marker is always true. It is there for pip to print when the core is missing.
-_CORE = "crossgrad==0.1.0+source; os_name != 'NOTE: first install the core, from the clone: pip install .'"
+_CORE = "crossgrad==0.1.0+install.core.from.clone"
 _HAS_CPU_BUILD = "sys_platform == 'linux' and platform_machine == 'x86_64'"
 _HAS_NONE = "sys_platform != 'linux' or platform_machine != 'x86_64'"
 

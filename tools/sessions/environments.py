@@ -36,25 +36,35 @@ def uv(session, *args):
     session.run_install(program, *args, external=True, log=False)
 
 
-def torch_wheel(session):
-    """Return a requirement for torch's CPU build, which pip fetches once: uv does not read pip's settings."""
+def cpu_build(requirement):
+    """Return a requirement for the CPU build of one version of torch, or None if pip finds none.
+
+    pip fetches it once, since uv does not read pip's settings.
+    """
     if not LINUX:
-        return TORCH  # only on Linux is the default build a CUDA one
-    folder = ENVS / "downloads" / f"{TORCH.replace('==', '-')}-{sys.implementation.cache_tag}"
+        return requirement  # only on Linux is the default build a CUDA one
+    folder = ENVS / "downloads" / f"{requirement.replace('==', '-')}-{sys.implementation.cache_tag}"
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             download = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", f"{scratch}/wheel"]
-            if subprocess.run([*download, f"{TORCH}+cpu"]).returncode:
-                session.warn(
-                    f"pip finds no CPU build of {TORCH}, so this takes the default one, of several GB. "
-                    "To avoid that, set PIP_EXTRA_INDEX_URL to PyTorch's index of CPU builds."
-                )
-                return TORCH
+            if subprocess.run([*download, f"{requirement}+cpu"], capture_output=True).returncode:
+                return None
             # Another session may have got there first.
             with contextlib.suppress(OSError):
                 Path(scratch, "wheel").rename(folder)
     return str(next(folder.glob("*.whl")))
+
+
+def torch_wheel(session):
+    """Return a requirement for the tested version of torch, in its CPU build if there is one."""
+    if wheel := cpu_build(TORCH):
+        return wheel
+    session.warn(
+        f"pip finds no CPU build of {TORCH}, so this takes the default one, of several GB. "
+        "To avoid that, set PIP_EXTRA_INDEX_URL to PyTorch's index of CPU builds."
+    )
+    return TORCH
 
 
 def source_of(name):
@@ -87,8 +97,8 @@ def install(session, packages, plugins, python=None):
         uv(session, "pip", "install", "-q", *options, *wanted)
 
 
-def new_environment(session, folder):
-    uv(session, "venv", "-q", "--allow-existing", "--python", sys.executable, folder)
+def new_environment(session, folder, python=sys.executable):
+    uv(session, "venv", "-q", "--allow-existing", "--python", python, folder)
     return python_in(folder)
 
 

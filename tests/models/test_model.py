@@ -58,6 +58,7 @@ class TestBuiltInLayers(Conformance):
         "test_loading_runs_no_code",
         "test_no_call_leaks_a_mode",
         "test_only_a_training_pass_keeps_a_functions_new_state",
+        "test_reusable_residuals_serve_twice",
         "test_second_derivatives_are_right_in_both_modes",
         "test_the_declaration_imports_no_framework",
         "test_the_demo_stage_has_the_widths_asked_for",

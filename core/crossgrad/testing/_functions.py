@@ -10,6 +10,7 @@ import pytest
 from .. import SGD, ArgsKwargs
 from ..plugin import Compile
 from ._base import ModelKit, expect, expect_close, expect_same, sample, step
+from ._direct import Direct
 
 
 def _nested(params: Any, x: Any) -> Any:
@@ -37,15 +38,23 @@ class FunctionChecks(ModelKit):
         expect_close(Y["z"], X * second, advice)
         expect_close(backprop({"z": X, "a": [2 * X]}), X * (second + 2 * first), advice)
 
+    def test_an_integer_among_the_params_is_frozen(self) -> None:
+        self.require("embedding")
+        params = {"weight": sample(2, 3), "sizes": np.array([2, 3], np.int32)}
+        direct = Direct(self._wrap_function(lambda params, x: x * params["weight"], params=params))
+        variables = direct.variables()
+        advice = "get_variables must name in `frozen` the weights whose dtype has no gradient, and no others"
+        expect(len(variables.params.keys() - set(variables.frozen)) == 1, advice)
+
     def test_the_callers_params_are_not_trained(self) -> None:
-        params = {"layers": [sample(2, 3), {"w": sample(2, 3)}]}
-        model = self._wrap_function(lambda params, x: x * params["layers"][0], params=params)
+        weight = sample(2, 3)
+        model = self._wrap_function(lambda params, x: x * params["weight"], params={"weight": weight})
         before = model.get_params()
-        params["layers"][0][...] = 0  # type: ignore[index]
+        weight[...] = 0
         advice = "adapt must copy a function's `params`, as FunctionParams does"
         expect_same(model.get_params(), before, advice)
         step(model, SGD(0.1, weight_decay=1.0), sample(2, 3))
-        expect_close(params["layers"][0], np.zeros((2, 3)), advice)
+        expect_close(weight, np.zeros((2, 3)), advice)
 
     @pytest.mark.parametrize("compile", [False, "auto"])
     def test_a_changed_python_value_is_seen(self, compile: Compile) -> None:

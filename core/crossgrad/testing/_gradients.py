@@ -40,6 +40,19 @@ class GradientChecks(ModelKit):
         is_none = [grad is None for grad in input_grads]
         expect(is_none == [True], "backward must give None for an input that is not `wanted`")
 
+    def test_reusable_residuals_serve_twice(self) -> None:
+        direct, X, dY = Direct(self._dense().model), sample(5, 4), sample(5, 3)
+        for _ in range(3):  # a plugin may compile what it is asked for again
+            (expected,), _ = direct.gradients(X, dY)
+        _, residuals = direct.forward(X)
+        if not getattr(residuals, "is_reusable", False):
+            pytest.skip("the residuals do not say that they are reusable")
+        direct.backward(residuals, sample(5, 3, seed=1))
+        advice = "backward must leave residuals whole if they say `is_reusable`"
+        with expecting_no_error(advice):
+            (dX,), _ = direct.backward(residuals, dY)
+        expect_close(dX, to_numpy(expected), advice)
+
     def test_all_gradients_may_be_none(self) -> None:
         direct = Direct(self._dense().model)
         advice = (

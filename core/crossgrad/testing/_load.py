@@ -122,8 +122,11 @@ class LoadChecks(ModelKit):
             expect(watched() is None, f"an output outlives its pass: {_KEEP_NOTHING}")
 
     def test_memory_stays_flat(self) -> None:
+        model = self._dense().model
+        if "batch_norm" not in self.lacks:  # state that stays on the tape holds on to every pass
+            model = chain(model, self._batch_norm(3))
         # New inputs and learning rates show a cache that is keyed by their values.
-        model, optimizer, seeds = self._dense().model, Adam(lambda t: 1 / (1000 + t)), itertools.count()
+        optimizer, seeds = Adam(lambda t: 1 / (1000 + t)), itertools.count()
 
         def run_round() -> None:
             for _ in range(_ROUND):

@@ -186,6 +186,14 @@ class SavingChecks(ModelKit):
         step(clone, Adam(0.1), X)
         expect_same(variables_of(model), before, "copy must share no state with the original")
 
+    def test_a_copy_keeps_its_weights_frozen(self) -> None:
+        self.require("copy", "freezing")
+        model = self._dense().model
+        self.freeze(model)
+        copied = model.copy()
+        step(copied, Adam(0.1), sample(5, 4))
+        expect_same(copied.get_params(), model.get_params(), "copy must keep frozen weights frozen")
+
     def test_a_copy_keeps_ties_between_layers(self) -> None:
         self.require("copy", "shared_natives")
         first = self._dense(4, 3)

@@ -201,7 +201,9 @@ class TrainingChecks(ModelKit):
         n_in, n_out = (width, 3) if side == "input" else (4, width)
         params = dense.model.get_params()
         expect(params.keys() == {dense.weight_name, dense.bias_name}, "resize must keep the weights' names")
-        widths = Direct(dense.model).hooks.get_widths(Direct(dense.model).handle)
+        expect(all(each.dtype == np.float32 for each in params.values()), "resize must keep the dtype")
+        direct = Direct(dense.model)
+        widths = direct.hooks.get_widths(direct.handle)
         is_current = widths.n_in in (None, n_in) and widths.n_out in (None, n_out)
         expect(is_current, f"get_widths must follow resize, and gives {widths}")
         weight, bias = params[dense.weight_name], params[dense.bias_name]

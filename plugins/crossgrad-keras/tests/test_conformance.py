@@ -47,9 +47,11 @@ class TestKeras(Conformance):
     skips = (
         "test_a_changed_python_value_is_seen",
         "test_a_functions_params_and_outputs_keep_their_nesting",
+        "test_an_integer_among_the_params_is_frozen",
         "test_an_interrupt_leaks_no_mode",
         "test_keywords_and_constants_reach_a_function",
         "test_only_a_training_pass_keeps_a_functions_new_state",
+        "test_reusable_residuals_serve_twice",
         "test_the_callers_params_are_not_trained",
         "test_the_demo_stage_has_the_widths_asked_for",
     )

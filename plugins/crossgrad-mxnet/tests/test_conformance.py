@@ -53,6 +53,7 @@ class TestMXNet(Conformance):
         "test_fixed_arrays_keep_their_values",
         "test_forward_derivatives_are_right",
         "test_only_a_training_pass_keeps_a_functions_new_state",
+        "test_reusable_residuals_serve_twice",
         "test_second_derivatives_are_right_in_both_modes",
         "test_state_is_swapped_too",
         "test_swapped_variables_are_used_and_given_back",

@@ -37,6 +37,7 @@ for _name in vars(ArrayConformance):
 @pytest.mark.needs("tf_keras")
 class TestTfKeras(Kind):
     lacks = (*ALWAYS_LACKING, "mixed_precision")
+    skips = (*Kind.skips, "test_one_weight_may_be_frozen_alone")  # it freezes only whole layers
 
     @property
     def k2(self):
@@ -71,10 +72,6 @@ class TestTfKeras(Kind):
 
     def native_optimizer(self, native):
         return self.k2.optimizers.SGD(0.1, momentum=0.9)
-
-    def freeze_bias(self, model):
-        layer = model.native.layers[0]
-        layer._non_trainable_weights.append(layer._trainable_weights.pop())  # there is no public way
 
     def native_adam(self, native):
         return self.k2.optimizers.Adam(0.1)
@@ -179,6 +176,7 @@ class TestFunctionWithState(Kind):
     lacks = (*ALWAYS_LACKING, *ONLY_IN_KERAS, "freezing", "shared_natives")
     skips = (
         *Kind.skips,
+        "test_a_mapped_backward_pass_equals_a_loop",  # it writes its state, so the core loops
         "test_a_model_is_found_by_its_type",
     )
 

@@ -92,6 +92,7 @@ class TestThinc(Conformance):
         "test_fixed_draws_keep_everything_and_are_counted",
         "test_forward_derivatives_are_right",
         "test_only_a_training_pass_keeps_a_functions_new_state",
+        "test_reusable_residuals_serve_twice",
         "test_second_derivatives_are_right_in_both_modes",
         "test_third_derivatives_are_right",
         "test_traced_shapes_are_forwards_and_leave_no_trace",

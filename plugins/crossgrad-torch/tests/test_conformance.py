@@ -29,6 +29,7 @@ class TestTorch(Conformance):
     skips = (
         "test_an_immutable_array_cannot_be_written_through_a_view",
         "test_fixed_arrays_keep_their_values",
+        "test_reusable_residuals_serve_twice",
     )
 
     def dense(self, weight, bias):
@@ -108,8 +109,10 @@ class TestFunctionsWithState(Conformance):
         *TestTorch.lacks,
     )
     skips = (
+        "test_a_mapped_backward_pass_equals_a_loop",  # it writes its state, so the core loops
         "test_a_model_is_found_by_its_type",
         "test_fixed_arrays_keep_their_values",
+        "test_reusable_residuals_serve_twice",
     )
 
     def dense(self, weight, bias):

@@ -68,6 +68,8 @@ class Function(nn.Module):
         self.named = dict(self.weights.arrays) if self.weights else {}
         for name, array in self.state.arrays.items() if self.state else ():
             self.named[name] = nn.Variable(array, is_weight=False)
+        for name in self.weights.frozen if self.weights else ():
+            self.named[name].trainable = False
 
     def variables(self):
         return self.named.items()
@@ -218,6 +220,7 @@ class Residuals(NamedTuple):
     inputs: list  # None for each that is not wanted
     weights: dict
     loss: Tensor | None
+    is_reusable = True
 
 
 @contextlib.contextmanager

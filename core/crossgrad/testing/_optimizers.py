@@ -11,7 +11,7 @@ import pytest
 
 from .. import CheckpointError
 from .._kernel.convert import numpy_copies
-from ..plugin import AdamRule, NativeOptimizer, NDArray, Rule, SGDRule, Slots, Step, numpy_dtype
+from ..plugin import AdamRule, NativeOptimizer, NDArray, SGDRule, Slots, Step, numpy_dtype
 from ._base import (
     Dense,
     ModelKit,
@@ -25,7 +25,7 @@ from ._base import (
 )
 from ._direct import Direct
 
-RULES: dict[str, Rule] = {"sgd": SGDRule(0.9), "adam": AdamRule(0.8, 0.9, 0.05)}
+RULES: dict[str, SGDRule | AdamRule] = {"sgd": SGDRule(0.9), "adam": AdamRule(0.8, 0.9, 0.05)}
 
 
 def _gradients(dense: Dense, seed: int) -> dict[str, NDArray]:
@@ -74,18 +74,20 @@ class OptimizerChecks(ModelKit):
         self._require_hook("gradient_norm")
         direct = Direct(self._dense().model)
 
-        def norm(*arrays: NDArray) -> float:
+        def norm(*values: Any, dtype: str = "float32") -> float:
+            arrays = [np.array(each, numpy_dtype(dtype)) for each in values]
             return direct.hooks.gradient_norm([direct.own(array) for array in arrays])
 
         advice = "gradient_norm must give the 2-norm of all the arrays together"
-        expect(math.isclose(norm(np.float32([[3, 0], [0, -4]]), np.float32([12])), 13, rel_tol=1e-5), advice)
+        expect(math.isclose(norm([[3, 0], [0, -4]], [12]), 13, rel_tol=1e-5), advice)
         if "complex64" not in self.lacks_dtypes and "complex_gradients" not in self.lacks:
-            expect(math.isclose(norm(np.complex64([3 + 4j])), 5, rel_tol=1e-5), f"{advice}, complex ones too")
-        for name in {"float16", "bfloat16"} - set(self.lacks_dtypes):
-            is_wide = math.isclose(norm(np.full(1001, 320, numpy_dtype(name))), 320 * 1001**0.5, rel_tol=1e-4)
+            is_right = math.isclose(norm([3 + 4j], dtype="complex64"), 5, rel_tol=1e-5)
+            expect(is_right, f"{advice}, complex ones too")
+        for name in sorted({"float16", "bfloat16"} - set(self.lacks_dtypes)):
+            is_wide = math.isclose(norm([320] * 1001, dtype=name), 320 * 1001**0.5, rel_tol=1e-4)
             expect(is_wide, f"gradient_norm must square and sum {name} in float32 or wider")
         for value in (np.inf, np.nan):
-            shows = not math.isfinite(norm(np.float32([1, 2]), np.float32([1, value])))
+            shows = not math.isfinite(norm([1, 2], [1, value]))
             expect(shows, f"gradient_norm must not be finite if an element is {value}")
 
     def _with_own_optimizer(self, make: Callable[[Any], Any]) -> tuple[Dense, Direct, NativeOptimizer]:

@@ -18,7 +18,7 @@ class RandomChecks(ModelKit):
     def test_a_seed_decides_the_masks(self) -> None:
         self.require("dropout")
         self._require_hook("seed")
-        if np.array_equal(*(Direct(self._dropout()).mask() for _ in range(2))):
+        if np.array_equal(Direct(self._dropout()).mask(), Direct(self._dropout()).mask()):
             pytest.skip("`dropout` brings a seed of its own")
         masks = []
         for value in (1, 1, 2):

@@ -51,7 +51,6 @@ class TestKeras(Conformance):
         "test_an_interrupt_leaks_no_mode",
         "test_keywords_and_constants_reach_a_function",
         "test_only_a_training_pass_keeps_a_functions_new_state",
-        "test_reusable_residuals_serve_twice",
         "test_the_callers_params_are_not_trained",
         "test_the_demo_stage_has_the_widths_asked_for",
     )
@@ -59,6 +58,7 @@ class TestKeras(Conformance):
         skips += (
             "test_an_immutable_array_cannot_be_written_through_a_view",
             "test_fixed_arrays_keep_their_values",
+            "test_reusable_residuals_serve_twice",
         )
 
     def _function(self, function, **params):

@@ -511,7 +511,7 @@ LOAD = [
     Fault("leaks one array a step", *before(UNPACK, "kept.append(residuals.outputs[0].data.copy())"),
           "memory_stays_flat", "forward must keep a pass's arrays in the residuals"),
     Fault("keeps state on the tape",
-          *before(RAN, "for x in get_variables(handle).state.values(): x.graph = train and old"),
+          *before(RAN, "for x in get_variables(handle).state.values() if train else (): x.graph = old"),
           "memory_stays_flat", "objects pile up", given=(before(RUN, "old = get_variables(handle).state"),)),
     Fault("caches by learning rate",
           *before(APPLY, "vars(handle).setdefault('traces', {})[step.lr] = object()"), "memory_stays_flat",

@@ -1,8 +1,9 @@
 """A model as another framework's own kind of layer.
 
-`embed` is for users. The rest is for a plugin's `embed` hook, which gets a `Guest` and adds only its
-framework's glue: variables that mirror the guest's, and a custom gradient around `Guest.forward`,
-or around a `Site` where the framework traces. A `GuestFunction` gives all further derivatives.
+`embed` is for users. The rest is for a plugin's `embed` hook, which gets a `Guest`. An eager host subclasses
+`PureLayer` or `MutableLayer`, and adds only a custom gradient around an `EagerCall`. Other hosts put one
+around `Guest.forward`, or around a `Site` where the framework traces. A `GuestFunction` gives all further
+derivatives.
 """
 
 from collections.abc import Callable
@@ -15,17 +16,24 @@ from .._kernel.loading import hooks_of
 from .._models.model import as_model
 from ._call import Call
 from ._derivatives.function import GuestFunction
+from ._eager_call import EagerCall, HostGenerator
 from ._former import FormerVariables
 from ._guest import Guest
+from ._mutable_layer import MutableLayer
 from ._own_losses import require_reachable_losses
+from ._pure_layer import PureLayer
 from ._site import Site
 from ._store import SharingStore, Store
 
 __all__ = [
     "Call",
+    "EagerCall",
     "FormerVariables",
     "Guest",
     "GuestFunction",
+    "HostGenerator",
+    "MutableLayer",
+    "PureLayer",
     "SharingStore",
     "Site",
     "Spec",

@@ -1,15 +1,17 @@
 """A guest as a Gluon block."""
 
+import functools
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from crossgrad import Model
-from crossgrad.embedding import Call, Guest
-from crossgrad.plugin import Portable, Wanted, is_float, on_cpu, to_numpy
+from crossgrad.embedding import EagerCall, Guest, Spec
+from crossgrad.plugin import Portable, on_cpu, to_numpy
 
 from ._arrays import device_name, dtype_of, paused
 from ._compat import gluon
@@ -17,6 +19,9 @@ from ._compat.checked import mx
 from ._compat.tape import record
 from ._handle.base import MXNetHandle
 from ._random import may_draw, take_seed
+
+# Its `is_running` is true on MXNet's thread while that runs a guest's backward pass.
+_backward_pass = threading.local()
 
 
 def _with_axis(array: Portable) -> Portable:
@@ -44,8 +49,15 @@ class _Store:
     """How the core reads and writes the block's parameters."""
 
     def read(self, variables: Sequence["_Parameter"]) -> list[Any]:
-        _wait_for_backward(variables)
-        return [_without_axis(each.list_data()[0], each.guest_shape) for each in variables]
+        # A trained weight is ready only after the backward pass, which would then be waiting for itself.
+        is_in_backward = getattr(_backward_pass, "is_running", False)
+        return [
+            None if is_in_backward and each.grad_req != "null" else self._value(each) for each in variables
+        ]
+
+    def _value(self, variable: "_Parameter") -> Any:
+        _wait_for_backward([variable])
+        return _without_axis(variable.list_data()[0], variable.guest_shape)
 
     def write(self, variable: "_Parameter", value: Any) -> None:
         with paused():
@@ -185,13 +197,11 @@ class Embedded(gluon.HookedBlock):
         self._watcher.raise_errors()
         guest, train = self._guest, mx.autograd.is_training()
         parameters = gluon.registered_parameters(self)
-        inputs, structure = guest.flatten(args, {})
-        context = next((x.context for x in inputs if isinstance(x, mx.nd.NDArray)), mx.current_context())
-        wanted = None
-        if mx.autograd.is_recording():
-            flags = tuple(isinstance(x, mx.nd.NDArray) and is_float(dtype_of(x)) for x in inputs)
-            weights = {name: p.data(context) for name, p in parameters.items() if p.grad_req != "null"}
-            wanted = Wanted(flags, bool(weights)) if weights or any(flags) else None
+        inputs = [x for x in guest.flatten(args, {})[0] if isinstance(x, mx.nd.NDArray)]
+        context = inputs[0].context if inputs else mx.current_context()
+        is_recording = mx.autograd.is_recording()
+        trained = [name for name, p in parameters.items() if is_recording and p.grad_req != "null"]
+        weights = {name: parameters[name].data(context) for name in trained}
         # A backward pass on MXNet's thread needs the lock. Waiting for one while holding it would deadlock,
         # so the waiting is done first.
         for array in (*inputs, *_Store().read(list(parameters.values()))):
@@ -199,13 +209,13 @@ class Embedded(gluon.HookedBlock):
                 array.wait_to_read()
         with guest.lock, mx.autograd.pause():
             seed = _seed_for(guest) if train else None
-            portable, call = guest.forward(inputs, structure, train, wanted, seed=seed, foreign_only=True)
-            outputs = guest.adopt(list(map(_with_axis, portable)), device_name(context))
-        if wanted and (taped := [y for y in outputs if is_float(dtype_of(y))]):
-            shapes = [y.shape if is_float(y.dtype) else None for y in portable]
-            backward = _Backward(self._watcher, call, inputs, weights, shapes)
-            record(backward.sources, taped, backward)
-        output = call.output_structure.unflatten(outputs)
+            call = _Call(guest, args, {}, weights, train=train, seed=seed, device=device_name(context))
+            needs_gradient = [is_recording and isinstance(x, mx.nd.NDArray) for x in call.operands]
+            outputs = call.forward(call.operands, needs_gradient)
+        sources = [x for x, spec in zip(call.operands, call.specs, strict=True) if spec]
+        if sources and outputs:
+            record(sources, outputs, functools.partial(_backward, call, self._watcher))
+        output = call.nest(outputs)
         if not guest.add_losses:
             output, losses = output
             self._losses = tuple(losses)
@@ -221,49 +231,32 @@ def _seed_for(guest: Guest) -> int | Callable[[], int] | None:
     return take_seed() if any(map(may_draw, own)) else take_seed
 
 
-class _Backward:
-    """One recorded call. `shapes` are the guest's own for its outputs, or None for those off the tape.
+class _Call(EagerCall):
+    def specs_of(self, operands: Sequence[Any]) -> list[Spec]:
+        # The 0-d arrays of `ops` report the shape (), and are (1,) on the tape.
+        return [Spec(x.shape or _scalar_shape(), dtype_of(x)) for x in operands]
+
+    def adopt_outputs(self, outputs: Sequence[Portable]) -> list[Any]:
+        return super().adopt_outputs(list(map(_with_axis, outputs)))
+
+
+def _backward(call: _Call, watcher: _Watcher, grads: list[Any]) -> list[Any]:
+    """Return the gradients of a call's operands that are on the tape.
 
     It must not refer to the block, whose `losses` keep it alive in a way that the collector cannot see.
     """
-
-    def __init__(
-        self, watcher: _Watcher, call: Call, inputs: list[Any], weights: dict[str, Any], shapes: Any
-    ) -> None:
-        assert call.wanted is not None
-        self.watcher = watcher
-        self.call = call
-        self.inputs = inputs
-        self.flags = call.wanted.inputs
-        self.names = list(weights)
-        self.shapes = shapes
-        self.sources = [x for x, flag in zip(inputs, self.flags, strict=True) if flag]
-        self.sources += weights.values()
-        # The 0-d arrays of `ops` report the shape (), and are (1,) on the tape.
-        self.source_types = [(x.shape or _scalar_shape(), dtype_of(x)) for x in self.sources]
-
-    def __call__(self, grads: list[Any]) -> list[Any]:
-        try:
-            return self._gradients(grads)
-        except BaseException as error:
-            # MXNet cannot carry an exception to the caller of `backward`, which has long returned.
-            self.watcher.errors.append(error)
-            print("".join(traceback.format_exception_only(error)), end="", file=sys.stderr)
-            nans = [np.full(shape, np.nan, dtype) for shape, dtype in self.source_types]
-            return self.watcher.guest.adopt(nans, None)
-
-    def _gradients(self, grads: list[Any]) -> list[Any]:
-        guest, rest = self.watcher.guest, iter(grads)
-        dY = [None if shape is None else _without_axis(next(rest), shape) for shape in self.shapes]
-        with guest.lock:
-            of_inputs, of_weights = self.call.backward(dY, self.inputs)
-        self.watcher.unreached = frozenset(self.names).difference(of_weights)
-        found = [grad for grad, flag in zip(of_inputs, self.flags, strict=True) if flag]
-        found += map(of_weights.get, self.names)
-        results = []
-        for grad, (shape, dtype) in zip(found, self.source_types, strict=True):
-            if grad is not None:
-                checked = guest.check_gradient(_with_axis(grad), shape)
-                (grad,) = guest.adopt([checked], None, [dtype])
-            results.append(grad)
-        return results
+    _backward_pass.is_running = True
+    try:
+        with call.guest.lock:
+            found = call.backward(grads)
+    except BaseException as error:
+        # MXNet cannot carry an exception to the caller of `backward`, which has long returned.
+        watcher.errors.append(error)
+        print("".join(traceback.format_exception_only(error)), end="", file=sys.stderr)
+        nans = [np.full(cast(Any, spec.shape), np.nan, spec.dtype) for spec in call.specs if spec]
+        return call.guest.adopt(nans, None)
+    finally:
+        _backward_pass.is_running = False
+    of_weights = zip(call.names, found[call.input_count :], strict=True)
+    watcher.unreached = frozenset(name for name, grad in of_weights if grad is None)
+    return [grad for grad, spec in zip(found, call.specs, strict=True) if spec]

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from crossgrad import Model, ShapeError
-from crossgrad.embedding import Guest
-from crossgrad.plugin import Wanted, is_differentiable
+from crossgrad.embedding import EagerCall, Guest
+from crossgrad.plugin import is_differentiable
 
 from .. import _compat, _random
-from .._handle import ThincHandle
 from .shim import StateShim, device_name
 from .store import Store
 
@@ -191,18 +190,11 @@ def _forward(node: Embedded, X: Any, is_train: bool) -> tuple[Any, Callable[[Any
         node.model.initialize(X)
         node._attach()
     guest, ops = node._guest, node.ops
-    device = device_name(ops.device_type, ops.device_id)
-    inputs, structure = guest.flatten((X,), {})
-    flags = tuple(isinstance(x, ops.xp.ndarray) and is_differentiable(x.dtype) for x in inputs)
-    wanted = Wanted(inputs=flags, weights=True)
-    takes_seed = is_train and not all(isinstance(handle, ThincHandle) for handle in guest.handles)
-    seed = _random.next_seed() if takes_seed else None
-    outputs, call = guest.forward(
-        inputs, structure, is_train, wanted, record=is_train, seed=seed, foreign_only=True
-    )
-    if takes_seed and call.drew_foreign_numbers():
-        _random.use_up_seed()
-    Y, losses = call.output_structure.unflatten(guest.adopt(outputs, device)), []
+    device, weights = device_name(ops.device_type, ops.device_id), node._store.arrays
+    call = EagerCall(guest, (X,), {}, weights, train=is_train, generator=_random, device=device)
+    inputs, names = call.operands[: call.input_count], call.names
+    needs_gradient = [isinstance(x, ops.xp.ndarray) for x in inputs] + [True] * len(names)
+    Y, losses = call.nest(call.forward(call.operands, needs_gradient, record=is_train)), []
     if not guest.add_losses:
         Y, losses = Y
         node._losses = tuple(losses)
@@ -211,19 +203,23 @@ def _forward(node: Embedded, X: Any, is_train: bool) -> tuple[Any, Callable[[Any
         node._shim.stepping = frozenset()  # The last step has left those that had no gradient.
         if not guest.add_losses:
             dY = dY, [ops.xp.full_like(loss, node.loss_weight) for loss in losses]
-        input_grads, weight_grads = call.backward(call.output_structure.match(dY, "dY"), inputs)
-        dX = []
-        for x, grad, path in zip(inputs, input_grads, structure.paths(), strict=True):
-            if grad is not None:
-                dX += guest.adopt([guest.check_gradient(grad, x.shape)], device, [x.dtype])
-            elif path and path[-1] in _compat.LAYOUT_FIELDS and not is_differentiable(x.dtype):
-                dX.append(x)  # The gradient of a Ragged or a Padded has the same lengths.
-            else:  # Thinc's combinators expect an array even for integers.
-                dX.append(ops.xp.zeros_like(x) if isinstance(x, ops.xp.ndarray) else None)
-        node._note_frozen(weight_grads)
-        adopted = guest.adopt(list(weight_grads.values()), device)
-        for name, grad in zip(weight_grads, adopted, strict=True):
-            node.inc_grad(name, grad.reshape(grad.shape or 1))
-        return structure.unflatten(dX) if inputs else []
+        grads = call.backward(call.match(dY))
+        dX = [
+            _missing_gradient(ops, x, path) if grad is None else grad
+            for x, grad, path in zip(inputs, grads, call.structure.paths(), strict=False)
+        ]
+        of_weights = zip(names, grads[len(inputs) :], strict=True)
+        reached = {name: grad for name, grad in of_weights if grad is not None}
+        node._note_frozen(reached)
+        for name, grad in reached.items():
+            node.inc_grad(name, grad)
+        return call.structure.unflatten(dX) if inputs else []
 
     return Y, backprop
+
+
+def _missing_gradient(ops: Any, x: Any, path: tuple[Any, ...]) -> Any:
+    """Thinc's combinators expect an array even for integers."""
+    if path and path[-1] in _compat.LAYOUT_FIELDS and not is_differentiable(x.dtype):
+        return x  # The gradient of a Ragged or a Padded has the same lengths.
+    return ops.xp.zeros_like(x) if isinstance(x, ops.xp.ndarray) else None

@@ -1,6 +1,7 @@
 """Tells TensorFlow every derivative of results that were computed outside it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, NoReturn
@@ -62,6 +63,8 @@ class Operation:
         differentiable = list(compress(results, flags))
         if is_pushed:
             attached = self._with_tangents(differentiable, flags, gradient)
+        elif is_eager and first_order is not None and len(differentiable) > 1:
+            attached = _with_gradient_of_those_used(differentiable, self.operands, gradient)
         else:
             attached = _with_gradient(differentiable, self.operands, gradient)
         rest = iter(attached)
@@ -174,6 +177,31 @@ class Operation:
 def _with_gradient(results: Tensors, operands: Tensors, gradient: Callable[..., list[Any]]) -> Tensors:
     """The results are computed beforehand, or this would ask for gradients of the guest's own variables."""
     return tf.custom_gradient(lambda *_: (results, gradient))(*operands)
+
+
+def _with_gradient_of_those_used(
+    results: Tensors, operands: Tensors, gradient: Callable[..., list[Any]]
+) -> Tensors:
+    """Like `_with_gradient`, with None for a result that the loss does not use.
+
+    An eager tape gives zeros for it, and weight decay would then move the weights that only it depends on.
+    """
+    used: set[int] = set()
+
+    def note_use(position: int, grad: Any) -> list[Any]:
+        used.add(position)
+        return [grad]
+
+    def gradient_of_used(*grads: Any) -> list[Any]:
+        given = [grad if position in used else None for position, grad in enumerate(grads)]
+        used.clear()
+        return gradient(*given)
+
+    attached = _with_gradient(results, operands, gradient_of_used)
+    return [
+        _with_gradient([y], [y], functools.partial(note_use, position))[0]
+        for position, y in enumerate(attached)
+    ]
 
 
 def _failing_if_run(error: NotSupportedError, like: Tensors) -> Tensors:

@@ -77,11 +77,28 @@ def in_symbolic_scope() -> bool:
     return private_api(keras, "keras.src.backend.common.symbolic_scope.in_symbolic_scope", _EMBEDDING)()
 
 
-def set_global_seed_generator(generator: keras.random.SeedGenerator) -> None:
-    name = private_api(keras, "keras.src.random.seed_generator.GLOBAL_SEED_GENERATOR", _EMBEDDING)
-    private_api(keras, "keras.src.backend.common.global_state.set_global_attribute", _EMBEDDING)(
-        name, generator
-    )
+class _CountingSeed(int):
+    """Keras's record of its last seed, with a count that the next `set_random_seed` so drops."""
+
+    uses = 0
+
+
+_NEVER_SEEDED = _CountingSeed()
+
+
+def calls_since_seeding() -> int:
+    """Return how often this has been called since `keras.utils.set_random_seed`, which has no hook."""
+    seed = private_api(keras, "keras.src.utils.rng_utils.get_random_seed", _EMBEDDING)()
+    if seed is None:
+        seed = _NEVER_SEEDED
+    elif not isinstance(seed, _CountingSeed):
+        seed = _CountingSeed(seed)
+        name = private_api(keras, "keras.src.utils.rng_utils.GLOBAL_RANDOM_SEED", _EMBEDDING)
+        private_api(keras, "keras.src.backend.common.global_state.set_global_attribute", _EMBEDDING)(
+            name, seed
+        )
+    seed.uses += 1
+    return seed.uses - 1
 
 
 def allow_any_positional_argument(layer: keras.Layer) -> None:

@@ -79,6 +79,7 @@ nav:
       - api.md
   - Extending crossgrad:
       - plugin-tutorial.md
+      - host-tutorial.md
       - conformance.md
       - graph.md
       - plugin-api.md

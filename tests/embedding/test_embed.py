@@ -1,6 +1,5 @@
 """Every guest in every host, trained by the host's own optimizer, against a one-framework twin."""
 
-import copy
 import gc
 import weakref
 
@@ -97,14 +96,6 @@ def test_an_embedded_layer_is_a_guest_of_another_host(host, middle):
     close(dense_values("numpy", inner.get_params()), expected)
 
 
-@every_host
-@pytest.mark.needs("torch")
-def test_a_bare_native_model_shows_its_trained_weights(host):
-    native = dense("torch", *MIDDLE)
-    train(host, native)
-    close([native[0].weight.detach().T, native[0].bias.detach()], twin([MIDDLE], [0])[2][0])
-
-
 @stateful_hosts
 @pytest.mark.needs("jax")
 def test_the_last_step_outlives_the_host_layer(host, tmp_path):
@@ -121,23 +112,6 @@ def test_the_last_step_outlives_the_host_layer(host, tmp_path):
     close(dense_values("jax", loaded.get_params()), twin([MIDDLE], [0])[2][0])
 
 
-@stateful_hosts
-def test_the_models_own_calls_reach_the_host(host):
-    model = dense("numpy", *MIDDLE)
-    layer = train(host, model)[2]
-    other = dense("numpy", *dense_weights(4, 4, 9))
-    trained = model.predict(HIDDEN)
-    with model.use_params(other.get_params()):
-        close([hosts.predict(host, layer, HIDDEN)], [other.predict(HIDDEN)])
-    close([hosts.predict(host, layer, HIDDEN)], [trained])
-    model.from_bytes(other.to_bytes())
-    for each in (model, other):
-        each.begin_update(HIDDEN)[1](HIDDEN)
-        each.finish_update(cg.SGD(0.1))
-    close([hosts.predict(host, layer, HIDDEN)], [other.predict(HIDDEN)])
-    close(model.get_params().values(), other.get_params().values())
-
-
 @pytest.mark.parametrize("host", [case("tensorflow"), case("mxnet"), case("thinc")])
 @pytest.mark.needs("torch")
 def test_two_hosts_share_one_model(host):
@@ -148,41 +122,6 @@ def test_two_hosts_share_one_model(host):
     close([in_torch.weight.detach().T], twin([MIDDLE], [0])[2][0][:1])
     in_torch.bias.data += 1
     close([hosts.predict(host, other, HIDDEN)], [hosts.predict("torch", in_torch, HIDDEN)])
-
-
-@every_host
-def test_a_copy_of_the_host_layer_is_independent(host):
-    layer = train(host, cg.chain(cg.Linear(4, n_in=4), cg.Relu()))[2]
-    before = hosts.predict(host, layer, HIDDEN)
-    copied = copy.deepcopy(layer)
-    assert_array_equal(hosts.predict(host, copied, HIDDEN), before)
-    copied.model.set_params({"0.weight": np.eye(4), "0.bias": np.zeros(4)})
-    assert_array_equal(hosts.predict(host, copied, HIDDEN), np.maximum(HIDDEN, 0))
-    assert_array_equal(hosts.predict(host, layer, HIDDEN), before)
-
-
-@every_host
-@pytest.mark.needs("torch")
-def test_ties_frozen_and_scalar_weights_train_as_in_torch(host):
-    import torch
-
-    class Odd(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            torch.manual_seed(0)
-            self.a, self.b = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
-            self.b.weight = self.a.weight
-            self.a.bias.requires_grad_(False)
-            self.scale = torch.nn.Parameter(torch.tensor(0.7))
-            self.unused = torch.nn.Parameter(torch.ones(2))
-
-        def forward(self, x):
-            return self.b(self.a(x).tanh()) * self.scale
-
-    native, expected = Odd(), Odd()
-    twin_losses, _ = hosts._train_torch(expected, BEFORE, AFTER, BATCHES, LR, 1)
-    close([train(host, native)[0]], [twin_losses])
-    close(native.state_dict().values(), expected.state_dict().values())
 
 
 def normalizer(framework):
@@ -208,7 +147,9 @@ def normalizer(framework):
 @pytest.mark.parametrize(
     ("host", "guest"),
     [
-        *cases(["torch", "tensorflow", "mxnet"]),
+        # MXNet moves its statistics in the backward pass, which every host must allow for.
+        *cases(["mxnet"]),
+        *cases(["torch", "tensorflow"], ["torch", "tensorflow", "jax"]),
         *(pytest.param(*c.values, marks=[*c.marks, pytest.mark.needs("flax")], id=c.id)
           for c in cases(["jax"], ["torch", "tensorflow", "jax"])),
     ],
@@ -226,9 +167,9 @@ def test_statistics_move_once_a_step(host, guest):
     close(model.get_params().values(), alone.get_params().values())
 
 
-@every_host
+@pytest.mark.parametrize("host", [case("tensorflow"), case("jax")])
 @pytest.mark.needs("torch")
-def test_the_guest_runs_once_a_step_in_the_hosts_mode(host):
+def test_a_guest_called_twice_in_one_graph_is_not_replayed(host):
     import torch
 
     modes = []
@@ -242,27 +183,6 @@ def test_the_guest_runs_once_a_step_in_the_hosts_mode(host):
     layer = train(host, Counted(4, 4), calls=2)[2]
     hosts.predict(host, layer, HIDDEN)
     assert modes == [True] * 2 * len(BATCHES) + [False]
-
-
-@every_host
-@pytest.mark.needs("torch")
-def test_an_exception_in_the_guest_keeps_its_message(host):
-    def picky(x):
-        if x.std() > 0:
-            raise ValueError("no such batch here")
-        return x
-
-    with pytest.raises(Exception, match="no such batch here"):
-        train(host, cg.wrap(picky, framework="torch"))
-
-
-@pytest.mark.parametrize("host", [case(host) for host in hosts.HOSTS if host != "thinc"])
-def test_a_lazy_guest_says_how_to_build_it(host):
-    model = cg.Linear(4)
-    with pytest.raises(cg.StateError, match=r"initialize\(X\)"):
-        cg.embed(model, host)
-    layer = cg.embed(model.initialize(HIDDEN), host)
-    close([hosts.predict(host, layer, HIDDEN)], [model.predict(HIDDEN)])
 
 
 def test_a_host_must_be_a_framework_that_can_embed():

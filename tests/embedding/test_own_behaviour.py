@@ -1,4 +1,7 @@
-"""What a guest does by itself, in every host: constraints, writes to its weights, losses and random draws."""
+"""What real guests do by themselves: constraints, writes to their weights, losses and random draws.
+
+`HostConformance` checks each host's part in these, so one host of each kind stands for the others here.
+"""
 
 import copy
 
@@ -14,6 +17,7 @@ import crossgrad as cg
 WEIGHTS = dense_weights(4, 4, 0)
 X, DY = np.random.default_rng(1).normal(size=(2, 6, 4)).astype("f")
 every_host = pytest.mark.parametrize("host", [needing(host) for host in hosts.HOSTS])
+linked_and_pure = pytest.mark.parametrize("host", [needing("torch"), needing("jax")])
 
 
 def keras_dense(**options):
@@ -45,7 +49,7 @@ def regularized():
 
 
 @pytest.mark.needs("tensorflow")
-@every_host
+@linked_and_pure
 @pytest.mark.parametrize("make", [constrained, spectrally_normalized])
 def test_constraints_and_writes_of_a_keras_guest_equal_keras(host, make):
     native, twin = make(), make()
@@ -69,7 +73,7 @@ def test_loading_applies_no_constraint(host, tmp_path):
 
 
 @pytest.mark.needs("torch")
-@every_host
+@linked_and_pure
 def test_a_maximum_norm_equals_torch(host):
     import torch
 
@@ -97,10 +101,6 @@ def losses_and_gradient_in_keras(factor):
 
 def losses_and_gradient(host, layer, factor):
     """Return `sum(losses)`, and the kernel's gradient of `sum(output * DY) + factor * sum(losses)`."""
-    if host == "thinc":
-        layer.loss_weight = factor
-        layer.begin_update(X)[1](DY)
-        return sum(layer.losses), layer.get_grad("kernel")
     if host == "jax":
         import jax
 
@@ -111,25 +111,12 @@ def losses_and_gradient(host, layer, factor):
         grads, loss = jax.jit(jax.grad(total, has_aux=True))(layer.params)
         return loss, grads["kernel"]
     x, dY = cg.convert([X, DY], host, copy=True)
-    if host == "torch":
-        ((layer(x) * dY).sum() + factor * sum(layer.losses)).backward()
-        return sum(layer.losses).detach(), layer.kernel.grad
-    if host == "mxnet":
-        import mxnet as mx
-
-        with mx.autograd.record():
-            total = (layer(x) * dY).sum() + factor * sum(layer.losses)
-        total.backward()
-        return sum(layer.losses), layer.collect_params()[layer.prefix + "kernel"].grad()
-    import tensorflow as tf
-
-    with tf.GradientTape() as tape:
-        total = tf.reduce_sum(layer(x, training=True) * dY) + factor * sum(layer.losses)
-    return sum(layer.losses), tape.gradient(total, layer.named_variables["kernel"])
+    ((layer(x) * dY).sum() + factor * sum(layer.losses)).backward()
+    return sum(layer.losses).detach(), layer.kernel.grad
 
 
 @pytest.mark.needs("tensorflow")
-@every_host
+@linked_and_pure
 @pytest.mark.parametrize("factor", [0.0, 0.25, 1024.0])
 def test_losses_that_the_user_adds_count_as_much_as_they_are_told_to(host, factor):
     found = losses_and_gradient(host, cg.embed(regularized(), host, add_losses=False), factor)
@@ -138,7 +125,7 @@ def test_losses_that_the_user_adds_count_as_much_as_they_are_told_to(host, facto
 
 
 @pytest.mark.needs("tensorflow")
-@every_host
+@linked_and_pure
 def test_by_default_losses_are_added_in_full_with_one_warning(host):
     user = USERS[host](cg.embed(regularized(), host))
     with pytest.warns(cg.CrossgradWarning, match="add_losses=False") as warned:
@@ -170,68 +157,26 @@ def test_losses_that_cannot_be_reached_are_refused():
         cg.embed(Doubled.wrap(regularized()), "torch", add_losses=False)
 
 
-class Generator:
-    """A host's global generator, and a training call in that host."""
-
-    def __init__(self, host):
-        self.host = host
-
-    def seed(self, value):
-        if self.host == "torch":
-            import torch
-
-            torch.manual_seed(value)
-        elif self.host == "mxnet":
-            import mxnet
-
-            mxnet.random.seed(value)
-        else:
-            np.random.seed(value)
-
-    def draw(self):
-        if self.host == "torch":
-            import torch
-
-            return torch.rand(3).numpy()
-        if self.host == "mxnet":
-            import mxnet
-
-            return mxnet.nd.random.uniform(shape=3).asnumpy()
-        return np.random.random(3)
-
-    def call(self, layer):
-        x = cg.convert(
-            np.arange(1, 65, dtype="f").reshape(16, 4), "numpy" if self.host == "thinc" else self.host
-        )
-        if self.host == "thinc":
-            return layer.begin_update(x)[0]
-        if self.host == "torch":
-            return layer(x).detach().numpy()
-        import mxnet
-
-        with mxnet.autograd.record():
-            return layer(x).asnumpy()
+ROWS = np.arange(1, 65, dtype="f").reshape(16, 4)
 
 
-global_hosts = pytest.mark.parametrize("host", [needing(host) for host in ("torch", "mxnet", "thinc")])
-
-
-@global_hosts
+@pytest.mark.needs("torch")
 @pytest.mark.parametrize("guest", [needing("numpy"), needing("tensorflow")])
-def test_the_hosts_generator_alone_decides_the_masks(host, guest):
+def test_the_hosts_generator_alone_decides_the_masks(guest):
+    import torch
+
     def new_layer():
         if guest == "numpy":
-            return cg.embed(cg.Dropout(0.5), host)
+            return cg.embed(cg.Dropout(0.5), "torch")
         import keras
 
-        return cg.embed(keras.layers.Dropout(0.5), host)
-
-    generator, used = Generator(host), new_layer()
+        return cg.embed(keras.layers.Dropout(0.5), "torch")
 
     def masks(layer, seed):
-        generator.seed(seed)
-        return np.array([generator.call(layer), generator.call(layer)]), generator.draw()
+        torch.manual_seed(seed)
+        return torch.stack([layer(torch.tensor(ROWS)) for _ in range(2)]), torch.rand(3)
 
+    used = new_layer()
     (first, second), after = masks(used, 0)
     assert (first != second).any() and (first != masks(used, 1)[0][0]).any()
     for layer in (used, new_layer()):
@@ -240,15 +185,14 @@ def test_the_hosts_generator_alone_decides_the_masks(host, guest):
         assert_array_equal(after_again, after)
 
 
-@global_hosts
+@pytest.mark.needs("torch")
 @pytest.mark.parametrize("guest", [needing("numpy"), needing("tensorflow"), needing("jax"), needing("torch")])
-def test_a_guest_that_draws_nothing_leaves_the_hosts_generator_alone(host, guest):
-    generator, layer = Generator(host), cg.embed(dense(guest, *WEIGHTS), host)
-    generator.seed(0)
-    expected = generator.draw()
-    generator.seed(0)
-    generator.call(layer)
-    assert_array_equal(generator.draw(), expected)
+def test_a_guest_that_draws_nothing_leaves_the_hosts_generator_alone(guest):
+    import torch
+
+    layer, before = cg.embed(dense(guest, *WEIGHTS), "torch"), torch.get_rng_state()
+    layer(torch.tensor(ROWS))
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 @pytest.mark.needs("mxnet", "torch")
@@ -256,7 +200,7 @@ def test_the_pass_that_shows_gluon_that_a_guest_draws_is_undone():
     import torch
 
     native = torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.Dropout(0.5))
-    Generator("mxnet").call(cg.embed(native, "mxnet"))
+    USERS["mxnet"](cg.embed(native, "mxnet")).step(ROWS, ROWS, 0.1, train=True)
     assert native[0].num_batches_tracked == 1
     assert_allclose(native[0].running_mean, 0.1 * np.arange(31, 35), rtol=1e-5)
 

@@ -7,6 +7,8 @@ from ._derivatives import DerivativeChecks
 from ._functions import FunctionChecks
 from ._gradients import GradientChecks
 from ._hardware import DeviceChecks
+from ._host import HostConformance
+from ._host.kit import HOST_CAPABILITIES, HostKit
 from ._load import LoadChecks
 from ._losses import OwnLossChecks
 from ._modes import ModeChecks
@@ -17,7 +19,15 @@ from ._saving import SavingChecks
 from ._training import TrainingChecks
 from ._variables import VariableChecks
 
-__all__ = ["CAPABILITIES", "ArrayConformance", "Conformance", "ModelKit"]
+__all__ = [
+    "CAPABILITIES",
+    "HOST_CAPABILITIES",
+    "ArrayConformance",
+    "Conformance",
+    "HostConformance",
+    "HostKit",
+    "ModelKit",
+]
 
 
 class Conformance(

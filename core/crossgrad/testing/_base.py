@@ -201,6 +201,7 @@ class Kit:
     lacks: Collection[str] = ()
     lacks_dtypes: Collection[str] = ()
     skips: Collection[str] | None = None
+    _capabilities: Mapping[str, str] = CAPABILITIES
 
     @pytest.fixture(autouse=True)
     def _hold_to_the_listed_skips(self, request: pytest.FixtureRequest) -> None:
@@ -214,8 +215,8 @@ class Kit:
 
     def require(self, *capabilities: str) -> None:
         """Skip the running check if the plugin lacks any of these."""
-        unknown = set(self.lacks) - set(CAPABILITIES)
-        expect(not unknown, f"`lacks` names {sorted(unknown)}; choose from {list(CAPABILITIES)}")
+        unknown = set(self.lacks) - set(self._capabilities)
+        expect(not unknown, f"`lacks` names {sorted(unknown)}; choose from {list(self._capabilities)}")
         for capability in capabilities:
             if capability in self.lacks:
                 self._skip_as_declared(capability)

@@ -1,8 +1,6 @@
 """JAX as a host, with JAX and built-in guests."""
 
-import gc
 import threading
-import weakref
 
 import jax
 import jax.numpy as jnp
@@ -126,23 +124,6 @@ def test_structures_integers_bfloat16_and_complex_numbers(run):
     arguments = params, jnp.array(0.3 + 1j), jnp.ones(2, jnp.bfloat16)
     found, expected = run(loss(embedded(lookup, params)))(*arguments), loss(lookup)(*arguments)
     close(*jax.tree.map(lambda a: np.asarray(a).astype(complex), (found, expected)))
-
-
-@both_modes
-def test_residuals_do_not_pile_up(run):
-    kept = []
-
-    def remember(model, pair, is_train):
-        marker = np.ones(1, "f")
-        kept.append(weakref.ref(marker))
-        return pair[1], lambda dY: dY * marker
-
-    f = cg.embed(cg.wrap(jnp.sin, framework="jax", convert_outputs=remember), "jax")
-    forward_only = run(lambda x: jax.vjp(lambda x: f({}, x), x)[0])
-    for _ in range(10):
-        close(forward_only(X), np.sin(X))
-    gc.collect()
-    assert sum(ref() is not None for ref in kept) <= 2
 
 
 def test_bad_arguments_are_named():

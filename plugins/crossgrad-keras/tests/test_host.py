@@ -1,4 +1,3 @@
-import copy
 import pickle
 
 import keras
@@ -128,10 +127,9 @@ def test_a_file_resumes_with_the_guest_and_asks_for_it(tmp_path):
         pickle.dumps(net)
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer))])
-def test_a_copy_of_the_layer_has_its_own_guest(duplicate):
+def test_a_pickle_of_the_layer_has_its_own_guest():
     guest, twin = linear()
-    copied = duplicate(cg.embed(guest, "keras"))
+    copied = pickle.loads(pickle.dumps(cg.embed(guest, "keras")))
     assert_allclose(ops.convert_to_numpy(copied(X)), guest.predict(X), atol=1e-6)
     copied.named_variables["bias"].assign(np.zeros(3))
     assert not copied.model.get_params()["bias"].any()

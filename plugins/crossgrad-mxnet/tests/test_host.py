@@ -110,17 +110,6 @@ def test_an_error_in_the_backward_pass_stops_the_step(capsys):
     assert "no gradient today" in capsys.readouterr().err
 
 
-def test_a_second_derivative_is_refused():
-    x = mx.nd.array(X)
-    x.attach_grad()
-    with pytest.raises((cg.NotSupportedError, mx.MXNetError), match=r"second derivative|non-differentiable"):
-        with mx.autograd.record():
-            (first,) = mx.autograd.grad(function(mx.nd.sin)(x), [x], create_graph=True)
-            loss = first * x
-        loss.backward()
-        x.grad.wait_to_read()
-
-
 def test_residuals_go_with_the_graph():
     kept = []
 

@@ -1,11 +1,9 @@
 """Keras as a host, with TensorFlow and built-in guests."""
 
 import dataclasses
-import gc
 import os
 import subprocess
 import sys
-import weakref
 
 import keras
 import numpy as np
@@ -174,26 +172,6 @@ def test_a_second_derivative_through_a_converter_is_refused(run):
         run(second)(tf.constant(X))
 
 
-@both_modes
-def test_residuals_do_not_pile_up(run):
-    kept = []
-
-    def remember(x):
-        hidden = tf.exp(x)
-        kept.append(weakref.ref(hidden))
-        return hidden
-
-    call = run(function(remember))
-    for _ in range(10):
-        x = tf.constant(X)
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            y = call(x)
-    gc.collect()
-    assert 1 <= sum(ref() is not None for ref in kept) <= 2
-    close(tape.gradient(y, x), np.exp(X))
-
-
 def test_xla_and_export_say_what_to_do(tmp_path):
     net = hosting(cg.embed(cg.Linear(4, n_in=4), "tensorflow"))
     net(X)
@@ -226,15 +204,6 @@ def test_a_tf_checkpoint_keeps_weights_and_state(tmp_path):
     host = keras.Sequential([keras.Input((4,)), cg.embed(loaded, "tensorflow")])
     tf.train.Checkpoint(net=host).restore(path).assert_consumed()
     np.testing.assert_equal(loaded.get_params() | loaded.get_state(), saved.get_params() | saved.get_state())
-
-
-def test_loading_undoes_a_write_to_the_native_model(tmp_path):
-    native, path = network(0), tmp_path / "net.weights.h5"
-    host = keras.Sequential([keras.Input((4,)), cg.embed(native, "tensorflow")])
-    host.save_weights(path)
-    native.set_weights(network(1).get_weights())
-    host.load_weights(path)
-    assert_allclose(host(X), network(0)(X), atol=1e-6)
 
 
 def test_the_jacobian_of_an_eager_call():

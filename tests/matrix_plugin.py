@@ -1,8 +1,9 @@
 """A pytest plugin that the sessions load, so that every test runs somewhere and few run twice.
 
-Both variables hold a JSON list of environments, each a list of modules. A test that one of
-`CROSSGRAD_TEST_ELSEWHERE` can run is deselected, unless it asks the `has` fixture what is installed. A test
-that none of `CROSSGRAD_TEST_MATRIX` can run stops the session.
+Each variable holds a JSON list of environments, each a list of modules. A test that one of
+`CROSSGRAD_TEST_ELSEWHERE` can run is deselected, unless it asks the `has` fixture what is installed. So is a
+`slow` test that one of `CROSSGRAD_TEST_SLOW_ELSEWHERE` can run. A test that none of `CROSSGRAD_TEST_MATRIX`
+can run stops the session.
 """
 
 import importlib.util
@@ -47,9 +48,11 @@ def pytest_collection_modifyitems(config, items):
         raise pytest.UsageError(f"no environment of the matrix can run these tests:{listing}")
 
     elsewhere = json.loads(os.environ.get("CROSSGRAD_TEST_ELSEWHERE", "[]"))
+    slow_elsewhere = json.loads(os.environ.get("CROSSGRAD_TEST_SLOW_ELSEWHERE", "[]"))
     kept, dropped = [], []
     for item in items:
         adapts = "has" in getattr(item, "fixturenames", ())
-        (dropped if fits(item, elsewhere) and not adapts else kept).append(item)
+        environments = elsewhere + slow_elsewhere if item.get_closest_marker("slow") else elsewhere
+        (dropped if fits(item, environments) and not adapts else kept).append(item)
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept

@@ -76,6 +76,7 @@ def run_page(path, folder):
 
 
 @pytest.mark.parametrize("path", list(pages()))
+@pytest.mark.slow
 def test_page_runs(path, tmp_path):
     run_page(path, tmp_path)
 

@@ -10,6 +10,7 @@ import pytest
 
 import crossgrad as cg
 
+pytestmark = pytest.mark.slow
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 

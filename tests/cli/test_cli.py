@@ -121,6 +121,7 @@ def test_the_demo_learns_quietly_and_leaves_only_its_plot(tmp_path, has):
 
 
 @pytest.mark.needs(*DEMO)
+@pytest.mark.slow
 def test_the_demo_without_frameworks_on_a_terminal(tmp_path):
     import pty
     import termios
@@ -159,6 +160,7 @@ def test_the_demo_refuses_bad_options_before_training(args, message, capsys):
 
 
 @pytest.mark.needs("sklearn", "torch", "tensorflow")
+@pytest.mark.slow
 def test_mixed_precision_comes_within_two_points_of_float32():
     training, test = digits.load_digits()
     stages = ["torch", "tensorflow"]  # MXNet has no mixed precision

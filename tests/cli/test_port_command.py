@@ -129,6 +129,7 @@ def test_a_checkpoint_of_the_module_api(port, by_name):
 
 
 @pytest.mark.needs("torch", "tensorflow")
+@pytest.mark.slow
 def test_a_keras_file_with_regularizers_is_ported_for_inference(port):
     import keras
 
@@ -141,6 +142,7 @@ def test_a_keras_file_with_regularizers_is_ported_for_inference(port):
 
 
 @pytest.mark.needs("torch", "tensorflow")
+@pytest.mark.slow
 def test_a_saved_models_frozen_layer_stays_frozen(port):
     import keras
 
@@ -151,6 +153,7 @@ def test_a_saved_models_frozen_layer_stays_frozen(port):
 
 
 @pytest.mark.needs("torch", "tensorflow")
+@pytest.mark.slow
 def test_a_saved_model_whose_variables_share_names(port):
     import tensorflow as tf
 

@@ -100,15 +100,20 @@ def dtype(request):
     return request.param
 
 
+def marks_of(host, guest):
+    needs = pytest.mark.needs(*({host, *GUESTS[guest]} - {"numpy"}))
+    return [needs, pytest.mark.slow] if guest == "chain" else [needs]
+
+
 CASES = [
-    pytest.param(host, guest, kind, marks=pytest.mark.needs(*({host, *frameworks} - {"numpy"})))
+    pytest.param(host, guest, kind, marks=marks_of(host, guest))
     for host, kinds in KINDS.items()
-    for guest, frameworks in GUESTS.items()
+    for guest in GUESTS
     for kind in kinds
 ]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"], indirect=True)
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)], indirect=True)
 @pytest.mark.parametrize(("host", "guest", "kind"), CASES)
 def test_a_derivative_equals_that_of_the_twin(host, guest, kind, dtype):
     model = guest_of(guest, dtype)

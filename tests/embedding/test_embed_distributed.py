@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+pytestmark = pytest.mark.slow
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "distributed.py")
 
 

@@ -224,6 +224,7 @@ def pairs(host_names):
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(("host", "guest"), list(pairs(hosts.HOSTS)))
+@pytest.mark.slow
 def test_a_random_sequence_equals_the_same_in_torch(host, guest, seed, tmp_path):
     run_sequence(host, guest, seed, tmp_path)
 

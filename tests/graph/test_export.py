@@ -70,7 +70,9 @@ def through_jax_export(model, samples, folder, bounds=()):
 
 
 def exporter(function, *modules):
-    marks = pytest.mark.needs(*modules)
+    marks = [pytest.mark.needs(*modules)]
+    if "torch" in modules:  # which has one version in both sets
+        marks.append(pytest.mark.slow)
     return pytest.param(function, marks=marks, id=function.__name__.removeprefix("through_"))
 
 

@@ -107,6 +107,7 @@ def test_a_tree_is_translated_as_one_graph(host):
 
 @pytest.mark.needs("torch", "jax", "crossgrad_torch")
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_a_random_tree_is_translated(seed):
     tree = Tree(seed, ("torch", "jax"), depth=2)
     translated = cg.translate(tree.model, "torch", tree.inputs(3), train=False)
@@ -141,6 +142,7 @@ class TestTranslationIntoTorch:
         assert [cause.split(" (")[0] for cause in caught.value.causes] == ["layer 0.0", "layer 1"]
 
     @pytest.mark.needs("ruff")
+    @pytest.mark.slow
     def test_a_tree_is_ported(self, tmp_path):
         model = all_four()
         cg.port(model, "torch", tmp_path / "ported", normal(3, 4))

@@ -25,6 +25,7 @@ def go_on_in(backend, source, folder):
     return json.loads((folder / "values.json").read_text())
 
 
+@pytest.mark.slow
 def test_checkpoints_and_keras_files_resume_on_the_next_back_end(tmp_path):
     from support import keras_backends
 

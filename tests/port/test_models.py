@@ -7,7 +7,7 @@ from support.porting import assert_clean, assert_trains_alone_like, functions_in
 
 import crossgrad as cg
 
-pytestmark = pytest.mark.needs("ruff")
+pytestmark = [pytest.mark.needs("ruff"), pytest.mark.slow]
 
 
 def normal(*shape):
@@ -39,7 +39,7 @@ def test_gluons_resnet_18(folder):
     assert [sum(kind in name for name in functions) for kind in ("basic_block_v1", "batch_norm")] == [2, 1]
 
 
-@pytest.mark.needs("tensorflow", "torch", "flax")  # Flax only marks one environment, since this takes long
+@pytest.mark.needs("tensorflow", "torch")
 def test_a_keras_application(folder):
     import keras
 
@@ -97,7 +97,7 @@ def test_a_chain_of_four_frameworks(folder):
 
 
 @pytest.mark.parametrize("host", [pytest.param(x, marks=pytest.mark.needs(x)) for x in ("jax", "tensorflow")])
-@pytest.mark.needs("torch", "flax")  # as above
+@pytest.mark.needs("torch")
 def test_a_torch_transformer(host, folder):
     import torch
     from torch import nn

@@ -91,6 +91,7 @@ def test_ties_frozen_weights_state_branches_and_nesting(host, folder):
 
 @needs_torch
 @pytest.mark.parametrize("host", hosts_but("jax"))
+@pytest.mark.slow
 def test_an_argument_that_is_no_array_picks_a_graph(host, folder):
     model = cg.wrap(lambda x, power: x**power, framework="torch")
     samples = (cg.ArgsKwargs((normal(2, 4),), {"power": power}) for power in (2, 3))
@@ -104,6 +105,7 @@ def test_an_argument_that_is_no_array_picks_a_graph(host, folder):
 
 @needs_torch
 @pytest.mark.needs("ruff")
+@pytest.mark.slow
 def test_names_from_the_model_stay_text(folder):
     import torch
     from torch import nn
@@ -139,6 +141,7 @@ def test_the_torch_model_follows_casts_and_loads_other_weights(folder):
 
 @needs_torch
 @pytest.mark.parametrize("host", hosts_but())
+@pytest.mark.slow
 def test_a_named_tuple_must_have_the_samples_fields(host, folder):
     Pair, Swapped = collections.namedtuple("Pair", "a b"), collections.namedtuple("Pair", "b a")
     a, b = normal(2, 5, 3)

@@ -1,5 +1,6 @@
 """Uses a ported model as its owner would: in a process that has neither crossgrad nor the source."""
 
+import os
 import subprocess
 import sys
 
@@ -59,7 +60,8 @@ model, RATE, (X, targets) = load(), {RATE}, np.load("given.npz").values()
 np.savez("found.npz", Y=Y, **variables)
 """
     others = [module for name, modules in _FRAMEWORKS.items() if name != host for module in modules]
-    run_code(script, without=["crossgrad", *others], cwd=folder.parent)
+    flags = {"XLA_FLAGS": os.environ.get("CROSSGRAD_TEST_XLA_FLAGS", "")} if host == "jax" else {}
+    run_code(script, without=["crossgrad", *others], cwd=folder.parent, **flags)
     found = dict(np.load(folder.parent / "found.npz"))
     np.testing.assert_allclose(found.pop("Y"), Y, rtol=0, atol=1e-4 * np.abs(Y).max())
 

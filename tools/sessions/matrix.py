@@ -62,6 +62,7 @@ class Env:
         packages: Requirements by module.
         plugins: The plugins to install.
         leaves_to: Other environments. A test that one of those can run is left out here.
+        leaves_slow_to: The same, for tests that are marked `slow`.
         mxnet_worker: Whether to make a second environment, for a Gluon block in isolation.
         keras_backend: What Keras runs on, if not TensorFlow. Only the tests of crossgrad-keras then run.
     """
@@ -70,6 +71,7 @@ class Env:
     packages: dict[str, str] = field(default_factory=dict)
     plugins: tuple[str, ...] = ()
     leaves_to: tuple[str, ...] = ("core",)
+    leaves_slow_to: tuple[str, ...] = ()
     mxnet_worker: bool = False
     keras_backend: str | None = None
 
@@ -96,14 +98,9 @@ def keras_on(backend):
 
 
 # Tests of one framework run once for each version of it, and tests that cross frameworks run in both sets.
+# Those marked `slow` run once.
 # The longest come first, so that sessions run side by side end together.
 MATRIX = {
-    "pinned": Env(
-        "Every framework in one process, on NumPy 1.26.",
-        PINNED | DEMO | ONNX | latest("optax", "h5py", "ruff"),
-        ("torch", "tensorflow", "mxnet", "jax", "keras", "isolate"),
-        leaves_to=("core", "torch", "mxnet", "isolate"),
-    ),
     "modern": Env(
         "Everything but MXNet, on NumPy 2.",
         MODERN
@@ -115,6 +112,13 @@ MATRIX = {
         ("torch", "tensorflow", "jax", "keras", "thinc", "isolate"),
         leaves_to=("core", "torch", "tensorflow", "jax", "thinc", "isolate"),
         mxnet_worker=WITH_MXNET,
+    ),
+    "pinned": Env(
+        "Every framework in one process, on NumPy 1.26.",
+        PINNED | DEMO | ONNX | latest("optax", "h5py", "ruff"),
+        ("torch", "tensorflow", "mxnet", "jax", "keras", "isolate"),
+        leaves_to=("core", "torch", "mxnet", "isolate"),
+        leaves_slow_to=("modern",),
     ),
     "tensorflow": alone("tensorflow", pick(MODERN, "tensorflow", "keras") | latest("h5py")),
     "jax": alone("jax", pick(MODERN, "jax")),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import nox
@@ -10,6 +11,19 @@ from .environments import find_python, prepare
 from .matrix import AVAILABLE, MATRIX, PINNED, UNAVAILABLE, Env, pick
 
 NO_TESTS = 5  # pytest's status when nothing is selected
+# XLA's older code generator compiles a small program in half the time, and one thread is enough for it.
+QUICK_XLA_FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+
+
+def modules_of(names):
+    return json.dumps([AVAILABLE[name].has for name in names if name in AVAILABLE])
+
+
+def collect_less_garbage(session):
+    """Speed up every process of the environment, including those that tests start."""
+    folder = Path(session.virtualenv.location)
+    site_packages = next(folder.glob("[Ll]ib/**/site-packages"))
+    shutil.copy(Path(__file__).with_name("collect_less_garbage.pth"), site_packages)
 
 
 def run_tests(session, env, *args):
@@ -18,14 +32,18 @@ def run_tests(session, env, *args):
     # Tests that someone picks for a session run in it, unless `./dev test` gives the choice to every session.
     shared = bool(os.environ.get("CROSSGRAD_TEST_ALL_SESSIONS"))
     if shared or not session.posargs:
-        others = [AVAILABLE[name].has for name in env.leaves_to if name in AVAILABLE]
-        session.env["CROSSGRAD_TEST_ELSEWHERE"] = json.dumps(others)
+        session.env["CROSSGRAD_TEST_ELSEWHERE"] = modules_of(env.leaves_to)
+        session.env["CROSSGRAD_TEST_SLOW_ELSEWHERE"] = modules_of(env.leaves_slow_to)
     if not UNAVAILABLE:
         session.env["CROSSGRAD_TEST_MATRIX"] = json.dumps([each.has for each in MATRIX.values()])
     session.env["KERAS_BACKEND"] = env.keras_backend or "tensorflow"
-    if "jax" in env.packages and len(env.plugins) > 1:
-        # These tests compile thousands of tiny programs and run each once. JAX's own session optimises.
+    if "jax" in env.packages:
+        args = ("-p", "jax_compilation_plugin", *args)
+    # A framework's own session keeps the settings that users have, for compiling and for exiting.
+    if len(env.plugins) > 1:
+        collect_less_garbage(session)
         session.env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+        session.env["CROSSGRAD_TEST_XLA_FLAGS"] = QUICK_XLA_FLAGS
     if env.keras_backend:
         args = ("-o", "testpaths=plugins/crossgrad-keras", *args)
     scratch = Path(session.virtualenv.location)

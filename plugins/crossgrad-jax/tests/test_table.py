@@ -36,6 +36,7 @@ EDGES_AND_ARRAYS = [
 
 
 @each_of([case for case in EDGES_AND_ARRAYS if TestTable().trial(case).inputs])
+@pytest.mark.slow
 def test_second_derivatives_forward_mode_and_vmap(case):
     trial = TestTable().trial(case)
     inputs, directions = [trial.operands[index] for index in trial.inputs], trial.directions

@@ -65,12 +65,14 @@ def trial_named(name):
 
 
 @each_of(DIFFERENTIABLE)
+@pytest.mark.slow
 def test_second_derivatives(case):
     trial = TestTable().trial(case)
     trial.check_curvatures(curvatures(trial, list(map(tf.constant, trial.operands))))
 
 
 @each_of([case for case in DIFFERENTIABLE if case in EDGES_AND_ARRAYS])
+@pytest.mark.slow
 def test_forward_mode(case):
     trial = TestTable().trial(case)
     trial.check_tangents(tangents(trial, list(map(tf.constant, trial.operands))))
@@ -120,6 +122,7 @@ def test_open_shapes(case):
 @each_of(
     WITHOUT_INTEGERS + [case for case in CASES if re.fullmatch("(cumsum|argsort.*|take)-integers", case.name)]
 )
+@pytest.mark.slow
 def test_open_shapes_under_xla(case):
     check_with_open_shapes(case, jit_compile=True)
 
@@ -161,6 +164,7 @@ def test_vectorized_map(name):
     trial.check_gradients([gradient[1] for gradient in gradients])
 
 
+@pytest.mark.slow
 def test_convolutions_need_no_onednn():
     """Its kernels have gradients that TensorFlow's own lack, and only a new process can do without it."""
     tests = f"{__file__}::TestTable::test_values_and_gradients"

@@ -64,8 +64,7 @@ def with_typical_statistics(native, X):
     return native
 
 
-# Flax only marks one of the environments that have JAX, since these take long.
-@pytest.mark.needs("flax")
+@pytest.mark.slow
 @other_hosts
 @pytest.mark.parametrize("name", ["MobileNetV2", "EfficientNetB0"])
 def test_an_application(name, host):
@@ -79,6 +78,7 @@ def test_an_application(name, host):
 
 
 @other_hosts
+@pytest.mark.slow
 def test_a_transformer_block(host):
     ids = keras.Input((None,), dtype="int32")
     x = layers.Embedding(5, 8, mask_zero=True)(ids)
@@ -102,6 +102,7 @@ def test_an_lstm(host):
 
 
 @other_hosts
+@pytest.mark.slow
 def test_a_masked_bidirectional_gru(host):
     embedding = layers.Embedding(5, 3, mask_zero=True)
     both_ways = layers.Bidirectional(layers.GRU(2, return_sequences=True))
@@ -114,6 +115,7 @@ def test_a_masked_bidirectional_gru(host):
 
 @needs_torch
 @pytest.mark.parametrize("kind", [layers.GRU, layers.LSTM])
+@pytest.mark.slow
 def test_gated_cells_with_dropout(kind):
     model = cg.wrap(kind(2, dropout=0.3, recurrent_dropout=0.2), compile=False)
     translated = translated_freely(model, "torch", normal(2, 3, 4))

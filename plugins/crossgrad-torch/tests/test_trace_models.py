@@ -117,6 +117,7 @@ def test_a_transformers_architecture(name, host):
 
 @pytest.mark.parametrize("host", hosts_but())
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.slow
 def test_a_layer_of_torch(name, host):
     torch.manual_seed(0)
     build, make_input = LAYERS[name]

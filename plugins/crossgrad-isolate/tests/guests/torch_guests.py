@@ -16,13 +16,13 @@ def _adamw(native):
     return torch.optim.AdamW(native.parameters(), lr=0.01)
 
 
-def dense(weight, bias, native_optimizer=False, mixed_precision=False, scale=None):
+def dense(weight, bias, native_optimizer=None, mixed_precision=False, scale=None):
     linear = nn.Linear(*weight.shape)
     linear.weight, linear.bias = nn.Parameter(torch.tensor(weight).T), nn.Parameter(torch.tensor(bias))
     _last_dense[:] = [linear]
     return cg.wrap(
         nn.Sequential(linear, nn.Tanh()),
-        optimizer=_adamw if native_optimizer == "adamw" else _sgd if native_optimizer else None,
+        optimizer={"sgd": _sgd, "adamw": _adamw}.get(native_optimizer),
         mixed_precision=mixed_precision,
         grad_scaler=scale and cg.GradScaler(scale),
     )

@@ -1,30 +1,50 @@
-"""The example plugin and extension, each installed from its own wheel."""
+"""The example plugin and extension, each installed from its own wheel, and the tutorial's other plugins."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
-from support.processes import run, run_code
+from support.processes import declare, run, run_code
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+ROOT = Path(__file__).parents[2]
+EXAMPLES = ROOT / "examples"
+PLUGIN = EXAMPLES / "crossgrad-autograd"
+TUTORIAL = (ROOT / "docs" / "plugin-tutorial.md").read_text(encoding="utf-8")
 
 pytestmark = pytest.mark.needs("autograd", "torch", "hatchling")
 
 
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    wheels, site = tmp_path_factory.mktemp("wheels"), tmp_path_factory.mktemp("site")
-    for name in ("crossgrad-autograd", "crossgrad-timer"):
-        run("-m", "hatchling", "build", "-t", "wheel", "-d", wheels, cwd=EXAMPLES / name)
+def install(projects, folder):
+    """Build each project's wheel, and return the folder that they are installed in."""
+    wheels, site = folder / "wheels", folder / "site"
+    for project in projects:
+        run("-m", "hatchling", "build", "-t", "wheel", "-d", wheels, cwd=project)
     run("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, *wheels.glob("*.whl"))
     return site
 
 
-def test_the_example_plugin_passes_the_kit(site, tmp_path):
-    suite = EXAMPLES / "crossgrad-autograd" / "tests" / "test_conformance.py"
-    (tmp_path / suite.name).write_text(suite.read_text())
-    output = run("-m", "pytest", "-q", path=[site], cwd=tmp_path, CROSSGRAD_DISABLE_PLUGINS="timer")
-    assert int(re.search(r"(\d+) passed", output)[1]) > 80
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    return install([PLUGIN, EXAMPLES / "crossgrad-timer"], tmp_path_factory.mktemp("examples"))
+
+
+def passed_checks(*arguments, path, cwd):
+    """Run a suite, which must not fail, and return how many of its checks passed."""
+    output = run("-m", "pytest", "-q", *arguments, path=[path], cwd=cwd, CROSSGRAD_DISABLE_PLUGINS="timer")
+    return int(re.search(r"(\d+) passed", output)[1])
+
+
+@pytest.mark.parametrize(("suite", "at_least"), [("test_conformance.py", 145), ("test_host.py", 39)])
+def test_the_example_plugin_passes_the_kit(site, suite, at_least, tmp_path):
+    shutil.copy(PLUGIN / "tests" / suite, tmp_path)
+    assert passed_checks(path=site, cwd=tmp_path) >= at_least
+
+
+def test_the_example_is_a_guest_in_under_60_lines_and_a_host_in_under_60_more():
+    lengths = {path.name: len(path.read_text().splitlines()) for path in PLUGIN.glob("crossgrad_*/**/*.py")}
+    assert lengths.pop("host.py") < 60
+    assert sum(lengths.values()) < 60
 
 
 def test_it_chains_with_torch_while_the_extension_times_both(site):
@@ -51,8 +71,53 @@ def test_it_chains_with_torch_while_the_extension_times_both(site):
 
 
 def test_the_tutorial_shows_the_example_as_it_is():
-    tutorial = (EXAMPLES.parent / "docs" / "plugin-tutorial.md").read_text()
-    shown = "\n".join(re.findall(r"```\w+[^\n]*\n(.*?)```", tutorial, re.S)).splitlines()
-    folder = EXAMPLES / "crossgrad-autograd"
-    for path in (*folder.rglob("*.py"), folder / "pyproject.toml"):
-        assert [line for line in path.read_text().splitlines() if line and line not in shown] == []
+    for name in (
+        "crossgrad_autograd/__init__.py",
+        "crossgrad_autograd/hooks.py",
+        "tests/test_conformance.py",
+    ):
+        assert f"```python\n{(PLUGIN / name).read_text()}```" in TUTORIAL, name
+
+
+def follow_tutorial(heading, folder):
+    """Write a section's blocks into the files that their comments name."""
+    section = TUTORIAL.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    blocks = re.findall(r"the tests (write|add) it to (\S+) -->\n```\w+\n(.*?)```", section, re.DOTALL)
+    for verb, name, code in blocks:
+        path = folder / name
+        path.write_text(code if verb == "write" else path.read_text() + code)
+
+
+def test_the_tutorials_first_plugin_has_ten_lines_and_gives_right_numbers(tmp_path):
+    follow_tutorial("Ten lines", tmp_path)
+    assert len([line for line in (tmp_path / "tiny_autograd.py").read_text().splitlines() if line]) == 10
+    site = install([tmp_path], tmp_path)
+    (tmp_path / "tiny_autograd.py").unlink()
+    run("train.py", path=[site], cwd=tmp_path)
+    # As the tutorial says, it cannot replay dropout, and it imports its framework early.
+    suite = (PLUGIN / "tests" / "test_conformance.py").read_text()
+    (tmp_path / "test_tiny.py").write_text(suite + 'TestAutograd.lacks += ("dropout", "random_state")\n')
+    assert passed_checks("-k", "not imports_no_framework", path=site, cwd=tmp_path) >= 135
+
+
+def test_the_tutorials_plugin_for_modules_passes_the_kit(tmp_path):
+    shutil.copytree(PLUGIN, tmp_path, dirs_exist_ok=True)
+    follow_tutorial("A module class", tmp_path)
+    declare(tmp_path, "crossgrad-autograd", "crossgrad.frameworks", autograd="crossgrad_autograd")
+    assert passed_checks("tests/test_conformance.py::TestModules", path=tmp_path, cwd=tmp_path) >= 155
+
+
+def test_the_released_example_plugin_still_trains(tmp_path):
+    declare(tmp_path, "crossgrad-autograd", "crossgrad.frameworks", autograd="crossgrad_autograd")
+    code = """
+        import numpy as np, crossgrad as cg
+
+        X, w = np.array([[1.0, -2.0], [0.5, 3.0]]), np.array([2.0, 3.0])
+        model = cg.wrap(lambda p, x: x * p["w"] ** 2, framework="autograd", params={"w": w, "unused": w})
+        np.testing.assert_allclose(model.begin_update(X)[1](X), X * w**2)
+        model.finish_update(cg.SGD(0.1, weight_decay=1.0))
+        params = model.copy().get_params()
+        np.testing.assert_allclose(params["w"], 0.9 * w - 0.2 * w * (X * X).sum(0))
+        np.testing.assert_array_equal(params["unused"], w)
+    """
+    run_code(code, path=[tmp_path, ROOT / "tests" / "released" / "6b25c31" / "example_plugin"])

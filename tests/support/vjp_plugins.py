@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import runpy
 import sys
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from unittest import mock
 
@@ -11,7 +13,9 @@ import numpy as np
 
 from crossgrad._kernel import discovery, loading, tree
 from crossgrad._kernel.framework import Framework
-from crossgrad.plugin import ModuleParts, Modules, Plugin, VjpHooks, convert, hookimpl
+from crossgrad.plugin import ModuleParts, Modules, VjpHooks, convert, hookimpl
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "crossgrad-autograd" / "crossgrad_autograd"
 
 
 class Module:
@@ -53,27 +57,14 @@ class Generator:
         return True
 
 
+@functools.cache
 def autograd_parts():
     import autograd.numpy as anp
-    from autograd import builtins, make_vjp
-    from autograd.extend import defvjp, primitive
-    from autograd.tracer import getval
 
-    def vjp(function, primals):
-        extras = []
-
-        def differentiated(traced):
-            outputs, traced_extras = function(*traced)
-            extras.extend(map(getval, traced_extras))
-            return builtins.list(outputs)
-
-        pullback, outputs = make_vjp(differentiated)(primals)
-        return outputs, pullback, extras
-
-    watch = primitive(lambda array, note: array)
-    defvjp(watch, lambda result, array, note: note)
-    plugin = Plugin(module="autograd", hooks=(), array_types=("autograd.numpy.numpy_boxes.ArrayBox",))
-    return anp, plugin, {"vjp": vjp, "watch": watch, "complex_gradients": "conjugate"}
+    plugin = runpy.run_path(EXAMPLE / "__init__.py")["plugin"]
+    example = runpy.run_path(EXAMPLE / "hooks.py")
+    options = {"vjp": example["vjp"], "watch": example["watch"], "complex_gradients": "conjugate"}
+    return anp, dataclasses.replace(plugin, hooks=()), options
 
 
 @functools.cache

@@ -4,6 +4,6 @@ from crossgrad.plugin import Plugin
 
 plugin = Plugin(
     module="autograd",
-    hooks=("crossgrad_autograd.hooks", "crossgrad_autograd.host"),
+    hooks=("crossgrad_autograd.hooks:vjp_hooks", "crossgrad_autograd.hooks", "crossgrad_autograd.host"),
     array_types=("autograd.numpy.numpy_boxes.ArrayBox",),
 )

@@ -63,6 +63,7 @@ def floors_reached(environment):
 def lowest(session):
     """Test the lowest declared version of each dependency that has a CPU build."""
     oldest_torch = cpu_build(OLDEST_TORCH)
+    session.env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # The tests run each tiny program once.
     declared, tested = set(), set()
     for sources, tests in GROUPS:
         with tempfile.TemporaryDirectory() as folder, session.chdir(ROOT):

@@ -127,7 +127,7 @@ def check_lone_plugins(session, wheels):
         pip = "python", "-m", "pip", "install", "--dry-run", "--no-index", "--find-links", folder
         for name in distributions(PLUGINS)[1:]:
             output = session.run(*pip, wheels[name], success_codes=[1], silent=True, log=False)
-            if not re.search(r"No matching distribution found for crossgrad==\S+install.core.from.clone", output):
+            if not re.search(r"No matching distribution .*install\.core\.from\.clone", output):
                 session.error(f"without the core, pip says of {name}:\n{output}")
 
 

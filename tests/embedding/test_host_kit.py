@@ -281,3 +281,5 @@ def test_bad_arguments_of_a_pure_layer_are_named(embed_purely):
         layer({"bias": X}, X)
     with pytest.raises(cg.ArgumentTypeError, match="integer seed"):
         layer.train(layer.params, layer.state, X)
+    with pytest.raises(cg.ArgumentTypeError):
+        layer.params = X

@@ -63,7 +63,7 @@ class JaxAutodiff(HostKit):
     """Gradients by JAX.
 
     A subclass has `weights_and_state(layer)`, `keep_state(layer, state)`, and
-    `call(layer, weights, state, X, train)`, which gives the output and the new state.
+    `pure_call(layer, weights, state, X, train)`, which gives the output and the new state.
     """
 
     def run(self, function):
@@ -73,7 +73,7 @@ class JaxAutodiff(HostKit):
         import jax
 
         weights, state = self.weights_and_state(layer)
-        call = self.run(lambda weights, X, state: self.call(layer, weights, state, X, train))
+        call = self.run(lambda weights, X, state: self.pure_call(layer, weights, state, X, train))
         Y, pull, new_state = jax.vjp(lambda weights, X: call(weights, X, state), weights, X, has_aux=True)
         self.keep_state(layer, new_state)
         outputs, structure = flatten(Y)
@@ -95,7 +95,7 @@ class JaxAutodiff(HostKit):
         import jax
 
         weights, state = self.weights_and_state(layer)
-        first = jax.grad(lambda x: loss(self.call(layer, weights, state, x, False)[0]).sum())
+        first = jax.grad(lambda x: loss(self.pure_call(layer, weights, state, x, False)[0]).sum())
         return self.run(jax.grad(lambda x: (first(x) * x).sum()))(x)
 
 

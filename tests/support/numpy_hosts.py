@@ -4,14 +4,13 @@ NumPy has no autodiff, so a layer's `apply` puts the call on a tape, from which 
 """
 
 import dataclasses
-import itertools
 import pickle
 
 import numpy as np
 
 import crossgrad as cg
 from crossgrad.embedding import Guest, MutableLayer, PureLayer
-from crossgrad.testing import HostKit
+from crossgrad.testing import HostKit, PureHostKit
 
 tape = []
 
@@ -123,38 +122,11 @@ class MutableKit(NumpyKit):
         target.sync()
 
 
-class PureKit(NumpyKit):
+class PureKit(PureHostKit, NumpyKit):
     lacks = ("files", "generator")
-    seeds = itertools.count()
 
     def embed(self, model, **options):
         return Pure(Guest(model, "numpy", **options))
 
-    def predict(self, layer, /, *args, **kwargs):
-        return layer(layer.params, *args, **kwargs)
-
-    def train_on(self, layer, params, X):
-        Y, self.new_state = layer.train(params, layer.state, next(self.seeds), X)
-        return Y
-
     def begin_update(self, layer, X, train):
-        params = layer.params
-        Y = self.train_on(layer, params, X) if train else layer(params, X)
-        if train:
-            layer.state = self.new_state
-        return Y, backprop_of(tape.pop())
-
-    def variables(self, layer):
-        return layer.params | layer.state
-
-    def assign(self, layer, name, value):
-        layer.params = {name: value}
-
-    def step(self, layer, X, dY, lr):
-        params = layer.params
-        _, grads = self.begin_update(layer, X, True)[1](dY)
-        layer.params = {name: params[name] - lr * grad for name, grad in grads.items() if grad is not None}
-        layer.state = self.new_state
-
-    def seed(self, value):
-        self.seeds = itertools.count(1000 * value)
+        return self.call(layer, layer.params, X, train), backprop_of(tape.pop())

@@ -123,9 +123,11 @@ class PureLayer(abc.ABC):
 
     def _assign(self, values: Mapping[str, Any]) -> None:
         """Write to the model. Each offset is added to its weight, which then gets its constraint."""
-        given, offsets = _split_offsets(numpy_copies(values))
-        weights = self.model.get_params() | given if offsets else {}
-        self.model.set_params(given | {name: weights[name] + offsets[name] for name in offsets})
+        given, offsets = _split_offsets(values) if isinstance(values, Mapping) else (values, {})
+        if offsets:
+            weights = self.model.get_params() | numpy_copies(given)
+            given = weights | {name: weights[name] + offset for name, offset in numpy_copies(offsets).items()}
+        self.model.set_params(given)
         self.guest.constrain(offsets)
 
 
@@ -172,7 +174,7 @@ def _adopted(guest: Guest, arrays: Mapping[str, NDArray]) -> dict[str, Any]:
     return dict(zip(arrays, guest.adopt(list(arrays.values()), None), strict=True))
 
 
-def _split_offsets(values: Mapping[str, NDArray]) -> tuple[dict[str, NDArray], dict[str, NDArray]]:
+def _split_offsets(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the variables among the values, and the offsets under their weights' names."""
     offsets = {name.removesuffix(_OFFSET): value for name, value in values.items() if name.endswith(_OFFSET)}
     return {name: value for name, value in values.items() if not name.endswith(_OFFSET)}, offsets

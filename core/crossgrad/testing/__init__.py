@@ -9,6 +9,7 @@ from ._gradients import GradientChecks
 from ._hardware import DeviceChecks
 from ._host import HostConformance
 from ._host.kit import HOST_CAPABILITIES, HostKit
+from ._host.pure_kit import PureHostKit
 from ._load import LoadChecks
 from ._losses import OwnLossChecks
 from ._modes import ModeChecks
@@ -27,6 +28,7 @@ __all__ = [
     "HostConformance",
     "HostKit",
     "ModelKit",
+    "PureHostKit",
 ]
 
 

@@ -31,7 +31,7 @@ class OnJax(JaxAutodiff):
         trained = {name: each.value for name, each in layer.named_variables.items() if each.trainable}
         return trained, [each.value for each in layer.non_trainable_variables]
 
-    def call(self, layer, weights, state, X, train):
+    def pure_call(self, layer, weights, state, X, train):
         by_path = {layer.named_variables[name].path: value for name, value in weights.items()}
         values = [by_path[each.path] for each in layer.trainable_variables]
         Y, new_state, losses = layer.stateless_call(values, state, X, training=train, return_losses=True)

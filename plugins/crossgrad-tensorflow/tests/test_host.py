@@ -226,3 +226,21 @@ def test_a_tangent_on_a_frozen_weight_is_refused():
         pytest.raises(cg.NotSupportedError, match="frozen"),
     ):
         layer(tf.constant(X))
+
+
+def test_each_derivative_of_several_outputs_sees_those_that_it_uses():
+    def waves(x):
+        return tf.sin(x), x * x * x
+
+    def derivatives(call):
+        x = tf.constant(X[0])
+        with tf.GradientTape(persistent=True) as outer:
+            outer.watch(x)
+            with tf.GradientTape(persistent=True) as inner:
+                inner.watch(x)
+                a, b = call(x)
+            firsts = [inner.gradient(y, x) for y in (a, b, [a, b], a)]
+            mixed = firsts[0] * b
+        return firsts, [outer.gradient(y, x) for y in (*firsts, mixed)], inner.jacobian(b, x)
+
+    close(derivatives(function(waves)), derivatives(waves))

@@ -1,10 +1,11 @@
 """`crossgrad demo`: trains a chain with one stage from each framework, reloads it and translates it."""
 
 import argparse
+import contextlib
 import importlib.util
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -65,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     if args.plot:
         plot.draw(args.plot, f"stages: {names}; {result}", losses, test, digits.classify(reloaded, test))
         print(f"plot: {args.plot}")
-    with diverted_output(args.verbose):
+    with diverted_output(args.verbose), _own_temporary_folder():
         ending = _translation_report(reloaded, stages, test)
     print(ending)
     return 0
@@ -98,6 +99,18 @@ def _reload(model: Model, fresh: Model, test: digits.Digits) -> int:
     if not np.allclose(fresh.predict(test.X), model.predict(test.X), rtol=1e-5, atol=1e-5):
         raise StateError("the reloaded model's outputs differ from the trained model's. Please report this.")
     return size
+
+
+@contextlib.contextmanager
+def _own_temporary_folder() -> Iterator[None]:
+    """Remove what a framework's tracer leaves in the temporary folder, such as a folder for its cache."""
+    usual = tempfile.tempdir
+    with tempfile.TemporaryDirectory() as folder:
+        tempfile.tempdir = folder
+        try:
+            yield
+        finally:
+            tempfile.tempdir = usual
 
 
 def _translation_report(model: Model, stages: Sequence[str], test: digits.Digits) -> str:

@@ -10,6 +10,7 @@ import pytest
 from support import resuming
 from support.checkpoints import X, small, step, values
 from support.networks import needing
+from support.processes import xla_flags
 from support.resuming import build, outcome, train
 
 import crossgrad as cg
@@ -50,7 +51,8 @@ def test_ten_steps_a_new_process_and_ten_more_equal_twenty(mix, tmp_path):
         mix,
         *(os.fspath(tmp_path / name) for name in expected),
     ]
-    subprocess.run(command, check=True, timeout=300)
+    flags = {} if "tensorflow" in mix else xla_flags()  # another code generator would round differently
+    subprocess.run(command, check=True, timeout=300, env=os.environ | flags)
     for name in expected:
         assert json.loads((tmp_path / f"{name}.json").read_text()) == expected[name]
 

@@ -1,6 +1,5 @@
 """Uses a ported model as its owner would: in a process that has neither crossgrad nor the source."""
 
-import os
 import subprocess
 import sys
 
@@ -8,7 +7,7 @@ import numpy as np
 
 import crossgrad as cg
 
-from .processes import run_code
+from .processes import run_code, xla_flags
 
 RATE = 0.1
 _FRAMEWORKS = {
@@ -60,7 +59,7 @@ model, RATE, (X, targets) = load(), {RATE}, np.load("given.npz").values()
 np.savez("found.npz", Y=Y, **variables)
 """
     others = [module for name, modules in _FRAMEWORKS.items() if name != host for module in modules]
-    flags = {"XLA_FLAGS": os.environ.get("CROSSGRAD_TEST_XLA_FLAGS", "")} if host == "jax" else {}
+    flags = xla_flags() if host == "jax" else {}
     run_code(script, without=["crossgrad", *others], cwd=folder.parent, **flags)
     found = dict(np.load(folder.parent / "found.npz"))
     np.testing.assert_allclose(found.pop("Y"), Y, rtol=0, atol=1e-4 * np.abs(Y).max())

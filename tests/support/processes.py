@@ -15,6 +15,12 @@ def declare(folder, distribution, group, **entry_points):
     (info / "entry_points.txt").write_text("\n".join(lines))
 
 
+def xla_flags():
+    """Return the variable that makes JAX in a new process, without TensorFlow, compile as it does here."""
+    flags = (os.environ.get(name, "") for name in ("CROSSGRAD_TEST_XLA_FLAGS", "XLA_FLAGS"))
+    return {"XLA_FLAGS": " ".join(flags).strip()}
+
+
 def run(*args, path=(), check=True, cwd=None, **variables):
     """Run the interpreter with these arguments, and return all that it printed."""
     env = os.environ | variables | {"PYTHONPATH": os.pathsep.join(map(str, path))}

@@ -67,6 +67,7 @@ def test_a_saved_model_twice_in_a_chain():
 
 
 @pytest.mark.needs("crossgrad_isolate")
+@pytest.mark.slow
 def test_an_isolated_layer_twice_in_a_chain(tmp_path, monkeypatch):
     from crossgrad_isolate import isolate
 

@@ -93,6 +93,7 @@ def test_a_transformer_block(host):
 
 
 @other_hosts
+@pytest.mark.slow
 def test_an_lstm(host):
     native = keras.Sequential([layers.LSTM(4, return_sequences=True), layers.LSTM(3, dropout=0.2)])
     model = cg.wrap(native, compile=False)

@@ -48,6 +48,7 @@ def test_sharing_survives_new_storage_on_either_side():
 
 
 @pytest.mark.needs("tensorflow")
+@pytest.mark.slow
 def test_optimizers_have_a_hook_only_while_a_layer_needs_one():
     # The hooks belong to the process, so layers of other tests would count too.
     run_code(

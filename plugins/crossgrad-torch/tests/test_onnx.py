@@ -34,6 +34,7 @@ class Trials(torch.nn.Module):
         return [trial(*arrays) for trial, arrays in zip(self.trials, operands, strict=True)]
 
 
+@pytest.mark.slow
 def test_ordinary_values_survive_the_export():
     module = Trials(ORDINARY).eval()
     operands = [[torch.tensor(x) for x in trial.operands] for trial in module.trials]

@@ -295,3 +295,11 @@ def test_custom_derivatives_carry_over():
     }
     operations = check(cases, (floats(3, 4),), (ties(12, 4),))
     assert "relu" not in operations
+
+
+def test_jaxs_caches_never_take_a_free_size_for_the_samples(monkeypatch):
+    """They compare keys whose hashes partly agree. That is rare, so here all of one kind agree."""
+    monkeypatch.setattr("jax._src.interpreters.batching.AxisData.__hash__", lambda _: 0)
+    scaled = jax.jit(lambda row: row * row.sum())
+    jax.vmap(scaled)(floats(3, 4))
+    check({"mapped": jax.vmap(scaled)}, (floats(3, 4),), (floats(12, 4),))

@@ -41,10 +41,14 @@ def _always_true(size: Any) -> bool:
     return True
 
 
-def _file_of(code: types.CodeType) -> str:
-    """The methods that `dataclass` writes have no file. JAX hashes sizes through them."""
-    is_generated = code.co_filename == "<string>" and code.co_name in ("__hash__", "__eq__")
-    return dataclasses.__file__ if is_generated else code.co_filename
+def _file_of(frame: types.FrameType) -> str:
+    """The methods that `dataclass` writes have no file. JAX's caches hash and compare sizes through them."""
+    code = frame.f_code
+    if code.co_filename == "<string>" and code.co_name == "__hash__":
+        return dataclasses.__file__
+    if code.co_filename == "<string>" and code.co_name == "__eq__" and frame.f_back:
+        return _file_of(frame.f_back)  # a cache must not be told that a free size equals the sample's
+    return code.co_filename
 
 
 @contextlib.contextmanager
@@ -59,7 +63,7 @@ def answering(scope: Any, answer: Answer) -> Iterator[None]:
             sizes = (size, *others)
             if any(isinstance(each, kind) and each.scope is not scope for each in sizes):
                 return original(*sizes)
-            return answer(name, _file_of(sys._getframe(1).f_code), original, sizes)
+            return answer(name, _file_of(sys._getframe(1)), original, sizes)
 
         return method
 

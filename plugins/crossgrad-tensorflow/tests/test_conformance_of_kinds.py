@@ -14,6 +14,7 @@ ALWAYS_LACKING = ("resize", "native_files", "submodule_modes")
 ONLY_IN_KERAS = ("lazy_layers", "own_losses", "constraints")
 
 
+@pytest.mark.slow
 class Kind(Conformance):
     framework = "tensorflow"
     skips = ("test_fixed_arrays_keep_their_values",)

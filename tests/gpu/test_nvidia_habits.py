@@ -4,6 +4,7 @@ import copy
 import os
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -58,11 +59,39 @@ class TestRnn:
         assert not model.native.may_use_cudnn
 
 
+@pytest.mark.needs("torch")
+def test_cudnn_comes_back_after_passes_that_overlap():
+    import torch
+
+    first_is_in, second_is_in = threading.Event(), threading.Event()
+
+    class First(torch.nn.GRU):
+        def forward(self, x):
+            first_is_in.set()
+            assert second_is_in.wait(60)
+            return x * 2
+
+    class Second(torch.nn.GRU):
+        def forward(self, x):
+            second_is_in.set()
+            thread.join()
+            assert not torch.backends.cudnn.enabled
+            return x * 2
+
+    thread = threading.Thread(target=lambda: cg.wrap(First(3, 3)).begin_update(X, train=False))
+    thread.start()
+    assert first_is_in.wait(60)
+    cg.wrap(Second(3, 3)).begin_update(X, train=False)
+    assert torch.backends.cudnn.enabled
+
+
 def allows_tf32(framework):
     if framework == "torch":
         import torch
 
-        return torch.backends.cudnn.allow_tf32  # This raises if torch's older and newer flags disagree.
+        cudnn = torch.backends.cudnn
+        # Each `allow_tf32` raises if torch's older and newer flags disagree.
+        return torch.backends.cuda.matmul.allow_tf32 or (cudnn.allow_tf32 and cudnn.enabled)
     if framework == "jax":
         import jax
 
@@ -95,6 +124,40 @@ def test_translate_turns_tf32_off_for_its_check(monkeypatch):
     monkeypatch.setattr(hooks_of(get_framework("torch")), "list_devices", lambda: ["cpu", "gpu:0"])
     cg.translate(cg.wrap(double, framework="torch"), "torch", X, train=False)
     assert False in seen and allows_tf32("torch")
+
+
+@pytest.mark.needs("torch")
+def test_torchs_older_setting_is_turned_off_too():
+    import torch
+
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with hooks_of(get_framework("torch")).full_precision():
+            assert not allows_tf32("torch")
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cuda.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision = "none"
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize("during", ["none", "tf32"])
+def test_torchs_general_setting_works_after_a_check_as_before_it(during):
+    import torch
+
+    def effect_of_turning_tf32_off():
+        backends.fp32_precision = "ieee"
+        return [each.fp32_precision for each in (backends.cuda.matmul, backends.cudnn.conv)]
+
+    backends = torch.backends
+    try:
+        expected = effect_of_turning_tf32_off()
+        backends.fp32_precision = during
+        with hooks_of(get_framework("torch")).full_precision():
+            assert backends.cuda.matmul.fp32_precision == "ieee"
+        assert effect_of_turning_tf32_off() == expected
+    finally:
+        backends.fp32_precision = "none"
 
 
 CHECKS = """

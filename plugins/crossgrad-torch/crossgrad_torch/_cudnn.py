@@ -1,6 +1,7 @@
 """Two habits of NVIDIA's libraries that must be turned off at times."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,37 +10,52 @@ import torch
 from crossgrad.plugin import hookimpl
 
 
-@contextlib.contextmanager
-def _setting(owner: Any, name: str, value: object) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
+class _WithoutCudnn(contextlib.ContextDecorator):
+    """Turns cuDNN off. The setting is the whole process's, so the last thread to leave puts it back."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._was_enabled = torch.backends.cudnn.enabled
+                torch.backends.cudnn.enabled = False
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                torch.backends.cudnn.enabled = self._was_enabled
 
 
-@contextlib.contextmanager
-def without_cudnn() -> Iterator[None]:
-    """cuDNN's RNNs have no backward pass in inference mode, and no second derivative in either mode."""
-    with _setting(torch.backends.cudnn, "enabled", False):
-        yield
+# cuDNN's RNNs have no backward pass in inference mode, and no second derivative in either mode.
+without_cudnn = _WithoutCudnn()
+
+
+def _put_back(products: Any, precision: str) -> None:
+    """A setting that has followed `torch.backends.fp32_precision` reads like it, and must follow it again."""
+    products.fp32_precision = "none"
+    if products.fp32_precision != precision:
+        products.fp32_precision = precision
 
 
 @contextlib.contextmanager
 def _without_tf32() -> Iterator[None]:
-    cudnn: Any = torch.backends.cudnn
-    products = torch.backends.cuda.matmul
-    with contextlib.ExitStack() as stack:
-        if products.fp32_precision == "tf32":
-            stack.enter_context(_setting(products, "fp32_precision", "ieee"))
-        if "tf32" in (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision):
-            # torch has an older flag too, and `cudnn.flags` raises unless that agrees with the newer ones.
-            for kind in (cudnn.conv, cudnn.rnn):
-                stack.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
-            stack.callback(setattr, cudnn, "allow_tf32", True)
-            cudnn.allow_tf32 = False
-            cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
+    backends: Any = torch.backends
+    both_products = backends.cuda.matmul, backends.mkldnn.matmul
+    # cuDNN has settings for TF32 too, but once they have been set, nothing brings back their defaults.
+    with without_cudnn, contextlib.ExitStack() as stack:
+        for products in both_products:
+            stack.callback(_put_back, products, products.fp32_precision)
+        # torch has an older setting too, and whatever reads it raises unless it agrees with the newer ones.
+        with contextlib.suppress(RuntimeError):
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        for products in both_products:
+            products.fp32_precision = "ieee"
         yield
 
 

@@ -208,7 +208,7 @@ def derive(
             own_modes(handle, precision=None),
             torch.enable_grad(),
             sdpa_kernel(SDPBackend.MATH),
-            without_cudnn() if handle.last_parts.has_rnn else contextlib.nullcontext(),
+            without_cudnn if handle.last_parts.has_rnn else contextlib.nullcontext(),
         ):
             if derivative.is_mapped:
                 return _vectorised(handle, derivative, arrays, run)

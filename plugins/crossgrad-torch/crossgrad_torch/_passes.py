@@ -140,7 +140,7 @@ def call_model(
     return outputs, output_structure
 
 
-_call_without_cudnn = without_cudnn()(call_model)
+_call_without_cudnn = without_cudnn(call_model)
 
 
 def _without_graph(output: Any) -> Any:

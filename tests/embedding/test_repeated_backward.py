@@ -90,6 +90,68 @@ def test_a_further_backward_pass_has_the_weights_from_before_a_native_edit():
         native.kernel.value.scatter_nd_add([[0, 1]], [5.0])
 
 
+@pytest.mark.needs("torch", "tensorflow")
+def test_a_py_function_gives_further_gradients():
+    import tensorflow as tf
+
+    def network(params, x):
+        return tf.ensure_shape(tf.py_function(tf.tanh, [x @ params["w"]], tf.float32), (4, 2))
+
+    model = cg.wrap(network, framework="tensorflow", params={"w": W}, compile=True)
+    found = weight_gradients_in("torch", cg.embed(model, "torch"))()
+    assert_allclose(found, [X.T @ (dy * (1 - np.tanh(X @ W) ** 2)) for dy in DYS], atol=1e-5)
+
+
+@pytest.mark.needs("torch", "tensorflow")
+def test_further_gradients_of_a_recomputed_block_use_and_leave_its_state_as_it_was():
+    import keras
+    import tensorflow as tf
+    import torch
+
+    class Recomputed(keras.layers.Layer):
+        def build(self, shape):
+            self.factor = self.add_weight((), "ones", trainable=False)
+            self.runs = self.add_weight((), "zeros", trainable=False)
+
+        def call(self, x):
+            def block(x):
+                self.runs.assign_add(1)
+                return tf.sin(x * self.factor)
+
+            self.factor.assign_add(1)
+            return tf.recompute_grad(block)(x)
+
+    native = Recomputed()
+    native.build((None, 3))
+    layer, x = cg.embed(cg.wrap(native, compile=True), "torch"), torch.tensor(X, requires_grad=True)
+    y = layer(x).sum()
+    torch.autograd.grad(y, x, retain_graph=True)
+    layer(x)
+    runs = float(native.runs)
+    assert_allclose(torch.autograd.grad(y, x)[0], 2 * np.cos(2 * X), atol=1e-5)
+    assert float(native.runs) == runs
+
+
+@pytest.mark.needs("torch", "jax")
+@pytest.mark.parametrize("uses_output", [False, True])
+def test_a_gradient_penalty_runs_the_guest_twice_and_its_loss_holds_no_residuals(uses_output):
+    import jax
+    import torch
+
+    model, runs = counting_guest("jax")
+    layer, losses, live = cg.embed(model, "torch"), [], []
+    for _ in range(3):
+        runs.clear()
+        x = torch.tensor(X, requires_grad=True)
+        y = layer(x).sum()
+        penalty = torch.autograd.grad(y, x, create_graph=True)[0].square().sum()
+        losses.append(penalty + y if uses_output else penalty)
+        losses[-1].backward()
+        live.append(len(jax.live_arrays()))
+    assert len(runs) == 2  # the pass, and its second derivative
+    assert live[2] <= live[1]
+
+
 @pytest.mark.needs("torch", "jax")
 def test_a_converters_reverse_is_called_once():
     import torch

@@ -97,6 +97,10 @@ class GuestFunction:
         """
         return GuestFunction(self._origin, tuple(Mapped((*step.sources, position)) for step in self._steps))
 
+    def release(self) -> None:
+        """Free the residuals that a call has kept for further backward passes. Any that come are replayed."""
+        self._origin.release()
+
     def require_supported(self) -> None:
         """Raise if the guest cannot give this, as far as that is known without running it."""
         if not _needs_only_passes([step for step in self._steps if not isinstance(step, Mapped)]):

@@ -54,6 +54,9 @@ class Origin(abc.ABC):
         """Run the forward pass itself."""
         raise NotSupportedError("a call has already run. Only its derivatives can be evaluated.")
 
+    def release(self) -> None:  # noqa: B027
+        """Free the residuals. A site decides that by itself."""
+
     @abc.abstractmethod
     def gradients(self, operands: Sequence[Portable], grads: Mapping[int, Portable]) -> list[Any]:
         """Return a gradient or None for each input and variable, given those of some outputs."""
@@ -92,6 +95,9 @@ class CallOrigin(Origin):
         if live:
             self.linked_positions = range(self._input_count, self._input_count + len(names))
         call.is_differentiated = True
+
+    def release(self) -> None:
+        self._call.release()
 
     def _values(self, arrays: Sequence[Portable]) -> dict[str, Portable] | None:
         return None if self._live else dict(zip(self._names, arrays[self._input_count :], strict=False))

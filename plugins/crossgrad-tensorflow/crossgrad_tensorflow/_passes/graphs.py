@@ -1,5 +1,6 @@
 """Traced functions: a forward pass and its backward pass as two graphs, called with little overhead."""
 
+import functools
 import textwrap
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,10 +14,13 @@ from crossgrad.plugin import Structure
 
 from .._arrays import is_differentiable
 from .._compat.devices import tf_device
-from .._compat.graphs import DirectCall, parameters_so_far
+from .._compat.graphs import DirectCall, operation_types, parameters_so_far
 from .._compat.randomness import hides_draws
 from .._handle.handle import TensorFlowHandle
 from .tape import Gradients, Recording, Request
+
+# TensorFlow marks these as stateful, though they only check values or run other operations.
+_WITHOUT_OWN_STATE = {"Assert", "Case", "CheckNumerics", "If", "StatefulPartitionedCall", "While"}
 
 
 class Graph(DirectCall):
@@ -63,6 +67,17 @@ class _BackwardGraph:
         if self.takes_scale:
             specs.append(tf.TensorSpec((), tf.float64))
         self.graph = Graph(backward, specs, device)
+
+    @functools.cached_property
+    def is_pure(self) -> bool:
+        """Whether a second run would give the same gradients, and change nothing.
+
+        The gradient of `tf.recompute_grad` reads variables and moves statistics, and that of `tf.py_function`
+        uses up its tape.
+        """
+        graph = self.graph.concrete.graph
+        kinds = operation_types(graph) - _WITHOUT_OWN_STATE
+        return not any(graph.op_def_for_type(kind).is_stateful for kind in kinds)
 
     def link(self, kept: Sequence[tf.Tensor]) -> None:
         """Find each captured tensor's position among those that a forward pass keeps, or the constants."""
@@ -173,11 +188,14 @@ class Trace:
 class Residuals:
     """What one traced forward pass has kept."""
 
-    is_reusable = True
-
     def __init__(self, trace: Trace, kept: list[tf.Tensor]) -> None:
         self.trace = trace
         self.kept = kept
+
+    @property
+    def is_reusable(self) -> bool:
+        backward = self.trace.full_backward
+        return backward is not None and backward.is_pure
 
     @property
     def loss(self) -> tf.Tensor | None:

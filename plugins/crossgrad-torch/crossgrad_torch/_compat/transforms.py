@@ -65,6 +65,12 @@ def is_followed(tensor: Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
+def when_graph_is_freed(callback: Callable[[], None]) -> None:
+    """Have the running backward pass call a function at its end, unless it retains the graph."""
+    if not keeps_graph():
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def asked_for(ctx: Any, first: int = 0) -> list[bool]:
     """Return, for each argument of a custom function, whether the running backward pass may use its gradient.
 

@@ -105,6 +105,8 @@ class Operation:
             likes = likes_of([arrays[source] for source in sources])
             backward = Operation(self.guest, self.function.reverse(sources, targets), self.constants, likes)
             found = dict(zip(sources, backward.apply([*arrays, *(grads[i] for i in targets)]), strict=True))
+        # A loss that is made of gradients alone never reaches the call's own node, to free its residuals.
+        transforms.when_graph_is_freed(self.function.release)
         return [found.get(position) for position in range(len(needed))]
 
     def tangents(

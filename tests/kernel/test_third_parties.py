@@ -10,6 +10,7 @@ from support.processes import declare, run, run_code
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 PLUGIN = EXAMPLES / "crossgrad-autograd"
+RELEASED_PLUGIN = ROOT / "tests" / "released" / "6b25c31" / "example_plugin"
 TUTORIAL = (ROOT / "docs" / "plugin-tutorial.md").read_text(encoding="utf-8")
 
 pytestmark = pytest.mark.needs("autograd", "torch", "hatchling")
@@ -120,4 +121,15 @@ def test_the_released_example_plugin_still_trains(tmp_path):
         np.testing.assert_allclose(params["w"], 0.9 * w - 0.2 * w * (X * X).sum(0))
         np.testing.assert_array_equal(params["unused"], w)
     """
-    run_code(code, path=[tmp_path, ROOT / "tests" / "released" / "6b25c31" / "example_plugin"])
+    run_code(code, path=[tmp_path, RELEASED_PLUGIN])
+
+
+def test_the_kit_catches_the_released_example_decaying_an_idle_weight(tmp_path):
+    declare(tmp_path, "crossgrad-autograd", "crossgrad.frameworks", autograd="crossgrad_autograd")
+    shutil.copy(PLUGIN / "tests" / "test_conformance.py", tmp_path)
+    checks = "only_feeds_an_output_without_a_gradient or an_unused_weight_does_not_move"
+    output = run(
+        "-m", "pytest", "-q", "-k", checks, path=[tmp_path, RELEASED_PLUGIN], cwd=tmp_path, check=False
+    )
+    assert "2 failed, 2 passed" in output
+    assert re.search(r"AssertionError: backward must leave out a weight that only feeds outputs", output)

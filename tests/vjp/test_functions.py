@@ -227,6 +227,28 @@ def test_draws_that_cannot_be_repeated_are_refused(style):
 
 
 @with_autograd
+@in_both_styles
+def test_a_huge_masked_value_does_not_hide_other_draws(style):
+    with installed("autograd", style, knows_draws=False) as plugin:
+        wide = np.ones((8, 8), "f")
+        masked = np.triu(-1e9 * wide, 1)
+        model = cg.wrap(lambda x: (x * plugin.generator.mask(x.shape) + masked, x), framework="autograd")
+        with pytest.raises(cg.NotSupportedError, match=r"another Y\[0\]"):
+            model.begin_update(wide)[1]((wide, None))
+
+
+@with_autograd
+@in_both_styles
+def test_a_list_that_the_framework_traces_is_refused(style):
+    with installed("autograd", style) as plugin:
+        model = cg.wrap(lambda x: (x, plugin.xp.split(x, 2)), framework="autograd")
+        with pytest.raises(cg.NotSupportedError, match=r"Y\[1\] is a .*SequenceBox.*plain list"):
+            model.begin_update(X)[1]((ONES, None))
+        model = cg.wrap(lambda x: list(plugin.xp.split(x, 2)), framework="autograd")
+        assert_array_equal(model.begin_update(X)[1]([X[:1], X[1:]]), X)
+
+
+@with_autograd
 def test_a_replay_may_round_differently_but_not_take_another_branch():
     with installed("autograd", "replay"):
         factors = iter([1.0, 1.0 + 1e-6, 1.0, 1.01])

@@ -127,6 +127,39 @@ def test_what_a_module_writes_to_its_variables_is_kept_once(plugin_with_writes):
     assert_array_equal(to_numpy(net.replaced.value), B + X.sum(0))
 
 
+@pytest.mark.needs("autograd")
+@pytest.mark.parametrize("kind", ["trained", "frozen", "state"])
+def test_writing_to_a_variable_after_the_forward_pass_changes_no_gradient(kind):
+    declared = {
+        "trained": {},
+        "frozen": {"frozen": ("weight",)},
+        "state": {"weights": (), "state": ("weight",)},
+    }
+    with installed("autograd", "pullback"):
+        net = Scale(weight=A.copy(), **declared[kind])
+        backprop = cg.wrap(net).begin_update(X)[1]
+        net.weight *= 2
+        assert_array_equal(backprop(ONES), ONES * A)
+
+
+@pytest.mark.needs("autograd")
+def test_a_write_into_a_frozen_weight_is_kept_and_leaves_waiting_passes_alone():
+    class Doubling(Scale):
+        frozen = ("weight",)
+
+        def __call__(self, x):
+            self.weight *= 2
+            return x * self.weight
+
+    with installed("autograd", "pullback"):
+        model = cg.wrap(Doubling(weight=A.copy()))
+        first, second = (model.begin_update(X)[1] for _ in range(2))
+        model.predict(X)
+        assert_array_equal(first(ONES), ONES * A * 2)
+        assert_array_equal(second(ONES), ONES * A * 4)
+        assert_array_equal(model.native.weight, A * 8)
+
+
 def test_a_lazy_module_must_be_initialized_before_it_trains(plugin):
     class Lazy(Scale):
         weight = None

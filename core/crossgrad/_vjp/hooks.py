@@ -20,7 +20,8 @@ class VjpHooks:
     """The hooks for wrapping, both passes and variables, made from a framework's `vjp`.
 
     Name an instance in `Plugin.hooks`, as `"module:name"`. Functions then train, with `params` and `state`,
-    and so do the `modules`. The framework runs one pass at a time.
+    and so do the `modules`. The framework runs one pass at a time. If its arrays are `mutable`, a pullback
+    gets copies of the weights, so that writing to a weight later changes no gradient.
 
     The backward pass runs the model a second time if `vjp` has no pullback, or if some outputs have no
     gradient and the pullback cannot skip them. This replay has the first run's inputs, variables and modes,

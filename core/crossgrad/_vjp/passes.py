@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +17,10 @@ import numpy as np
 from .._kernel.arrays import same_bytes
 from .._kernel.contract import Wanted
 from .._kernel.convert import export, to_numpy
+from .._kernel.discovery import get_framework
 from .._kernel.errors import NotSupportedError, PluginError, StateError, type_name
 from .._kernel.loading import hooks_named
-from .._kernel.tree import ONE_ARRAY, Structure, flatten, is_array, role_of, show_path
+from .._kernel.tree import ONE_ARRAY, Structure, constants_of, flatten, is_array, role_of, show_path
 from .autodiff import Autodiff, dtype_of
 from .handle import VjpHandle
 
@@ -77,12 +78,7 @@ class VjpPass:
 
     def forward(self) -> tuple[list[Any], Structure]:
         """Run the model, and keep its new state."""
-        # The model may write to its state and inputs, which a replay or an earlier pullback still needs.
-        writable: list[Key] = [*self._state_names, *range(self._n_inputs if self._sources else 0)]
-        values = self._start | self._autodiff.protected({key: self._start[key] for key in writable})
-        is_recorded = self._sources and self._autodiff.has_pullback
-        run = self._record(values) if is_recorded else self._run(values)
-        self._handle.keep(run.changed)
+        run = self._run_and_record() if self._sources and self._autodiff.has_pullback else self._run_plainly()
         if self._wanted and (new := [name for name in run.changed if name not in self._start]):
             raise StateError(
                 f"the model made the variables {new} while it ran, too late for this pass's gradients. "
@@ -90,6 +86,28 @@ class VjpPass:
             )
         self._outputs, self._structure = run.outputs, run.structure
         return list(run.outputs), run.structure
+
+    def _run_plainly(self) -> _Run:
+        # The model may write to its state and inputs, which a replay still needs.
+        writable: list[Key] = [*self._state_names, *range(self._n_inputs if self._sources else 0)]
+        run = self._run(self._start | self._autodiff.protected({key: self._start[key] for key in writable}))
+        self._handle.keep(run.changed)
+        return run
+
+    def _run_and_record(self) -> _Run:
+        # A pullback reads its arrays later, so it must share none that the user or another pass can write to.
+        values = self._autodiff.protected(self._start)
+        run = self._record(values)
+        written_in_place = {
+            name: values[name]
+            for name in self._weight_names
+            if values[name] is not self._start[name]
+            and not same_bytes(*export([values[name], self._start[name]]))
+        }
+        if written_in_place:
+            self._handle.assign(self._autodiff.protected(written_in_place))
+        self._handle.keep(self._autodiff.protected(run.changed))
+        return run
 
     def _run(self, values: Mapping[Key, Any]) -> _Run:
         call = self._call.unflatten([values[position] for position in range(self._n_inputs)])
@@ -108,7 +126,19 @@ class VjpPass:
             for key, array in traced.items():
                 # The framework's graph keeps this function. It must not keep the pass, which keeps the graph.
                 traced[key] = watch(array, functools.partial(_note_gradient, self._reached, key))
-        return self._run({**values, **traced})
+        run = self._run({**values, **traced})
+        self._refuse_traced_containers(run.structure)
+        return run
+
+    def _refuse_traced_containers(self, structure: Structure) -> None:
+        """A framework may trace a list or dict with a class of its own, which would pass for a constant."""
+        package = get_framework(self._autodiff.framework).plugin.module
+        for path, value in constants_of(structure).items():
+            if isinstance(value, Sized) and f"{type(value).__module__}.".startswith(f"{package}."):
+                raise NotSupportedError(
+                    f"{show_path('Y', path)} is a {type_name(value)}, which crossgrad does not open, so its "
+                    "arrays would get no gradient. Return them in a plain list, tuple or dict."
+                )
 
     def _record(self, values: Mapping[Key, Any]) -> _Run:
         """Run the model under `vjp`, and keep the pullback."""
@@ -233,5 +263,8 @@ def _equal_up_to_rounding(first: Any, second: Any) -> bool:
 
     tolerance = float(ml_dtypes.finfo(dtype_of(first)).eps) ** 0.5  # type: ignore[no-untyped-call]
     wide_first, wide_second = (to_numpy(array).astype(np.complex128) for array in (first, second))
-    scale = np.abs(wide_first[np.isfinite(wide_first)]).max(initial=0)
-    return np.allclose(wide_first, wide_second, rtol=0, atol=tolerance * scale, equal_nan=True)
+    # An element near zero may be a difference of ordinary ones, and have their error. The largest element is
+    # no measure of those, since a mask's -1e9 would then hide every difference.
+    magnitudes = np.unique(np.abs(wide_first[np.isfinite(wide_first) & (wide_first != 0)]))
+    ordinary = magnitudes[len(magnitudes) // 4] if len(magnitudes) else 0
+    return np.allclose(wide_first, wide_second, rtol=tolerance, atol=tolerance * ordinary, equal_nan=True)

@@ -51,10 +51,13 @@ class TestBuiltInLayers(Conformance):
     skips = (
         "test_a_derivative_sees_the_mask_of_its_pass",
         "test_a_mapped_backward_pass_equals_a_loop",
+        "test_a_mapped_pass_moves_the_random_state_as_forward_does",
+        "test_a_mapped_pass_raises_if_its_examples_move_state_apart",
         "test_an_immutable_array_cannot_be_written_through_a_view",
         "test_an_interrupt_leaks_no_mode",
         "test_fixed_arrays_keep_their_values",
         "test_forward_derivatives_are_right",
+        "test_full_precision_is_a_context_that_ends",
         "test_loading_runs_no_code",
         "test_no_call_leaks_a_mode",
         "test_only_a_training_pass_keeps_a_functions_new_state",

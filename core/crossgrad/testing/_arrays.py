@@ -15,7 +15,7 @@ from .._kernel.devices import parse_device
 from .._kernel.discovery import get_framework
 from .._kernel.loading import hooks_of
 from ..plugin import NDArray, aligned_empty, device_of, numpy_dtype, to_numpy, type_name
-from ._base import Kit, expect, expect_close, expecting, sample
+from ._base import Kit, expect, expect_close, expecting, expecting_no_error, sample
 
 
 def _read_only(array: NDArray) -> NDArray:
@@ -23,8 +23,9 @@ def _read_only(array: NDArray) -> NDArray:
     return array
 
 
-def _at_offset(offset: int) -> NDArray:
-    array = aligned_empty((offset + 96,), np.dtype(np.uint8), 64)[offset:].view(np.float32).reshape(6, 4)
+def _at_offset(offset: int, boundary: int = 64) -> NDArray:
+    buffer = aligned_empty((offset + 96,), np.dtype(np.uint8), boundary)
+    array = buffer[offset:].view(np.float32).reshape(6, 4)
     array[...] = sample(6, 4)
     return array
 
@@ -117,6 +118,15 @@ class ArrayConformance(Kit):
             return
         expect(np.shares_memory(to_numpy(converted), array), "convert_inputs or convert_outputs made a copy")
         expect_close(converted, array, "convert_inputs misreads this layout. Check `strided`")
+
+    def test_the_declared_alignment_is_enough(self) -> None:
+        framework = get_framework(self.framework)
+        hooks_of(framework)  # a plugin with a `backend` learns its alignment as it loads
+        alignment = framework.plugin.alignment
+        advice = f"convert_inputs fails on a buffer that starts on {alignment} bytes. Raise `alignment`"
+        with expecting_no_error(advice):
+            converted = convert(_at_offset(alignment, boundary=2 * alignment), self.framework)
+        expect_close(converted, sample(6, 4), advice)
 
     def test_an_immutable_array_cannot_be_written_through_a_view(self) -> None:
         converted = convert(sample(6, 4), self.framework, copy=True)

@@ -9,9 +9,12 @@ import numpy as np
 import pytest
 
 from .. import Model
+from .._training.derivative import Derivative, Mapped
 from ..embedding import Guest, GuestFunction
+from ..embedding._derivatives.hook import call_derive
 from ..plugin import ONE_ARRAY, NDArray, Wanted, to_numpy
-from ._base import Dense, ModelKit, expect_close, expect_same, expecting_no_error, sample
+from ._base import Dense, ModelKit, expect, expect_close, expect_same, expecting_no_error, sample
+from ._direct import Direct
 
 Reference = Callable[[Sequence[NDArray]], Sequence[NDArray]]
 _STEP = 1e-3
@@ -51,6 +54,16 @@ def _like(arrays: Sequence[NDArray], seed: int) -> list[NDArray]:
 def _expect_all_close(found: Sequence[Any], expected: Sequence[NDArray], advice: str) -> None:
     for actual, wanted in zip(found, expected, strict=True):
         expect_close(actual, wanted, advice, _TOLERANCE)
+
+
+def _mapped_pass(model: Model, examples: NDArray) -> NDArray | None:
+    """Return the outputs of `derive` at order 0, or None if it raises. The core would then loop."""
+    derivative = Derivative((Mapped((0,)),), input_count=1, names=())
+    try:
+        (outputs,), _ = call_derive(Direct(model).layer, derivative, [examples], ONE_ARRAY, train=True)
+    except Exception:
+        return None
+    return outputs
 
 
 class DerivativeChecks(ModelKit):
@@ -110,6 +123,26 @@ class DerivativeChecks(ModelKit):
             "derive gives a wrong mapped result. Transforms.vmap maps the first axis of arrays and results."
         )
         _expect_all_close(found, [np.stack(column) for column in zip(*rows, strict=True)], advice)
+
+    def test_a_mapped_pass_moves_the_random_state_as_forward_does(self) -> None:
+        self.require("random_state")
+        self._require_hook("derive")
+        model = self._dropout()
+        direct = Direct(model)
+        direct.mask()
+        start = direct.hooks.get_random_state(direct.handle)
+        first, second = direct.mask(), direct.mask()
+        direct.hooks.set_random_state(direct.handle, start)
+        outputs = _mapped_pass(model, np.ones((2, *first.shape), np.float32))
+        if outputs is None:
+            pytest.skip("derive raises for a mapped call of dropout")
+        advice = "at order 0, derive must draw as one forward pass does, and leave the random state moved"
+        expect(np.array_equal(outputs != 0, [first, first]) and np.array_equal(direct.mask(), second), advice)
+
+    def test_a_mapped_pass_raises_if_its_examples_move_state_apart(self) -> None:
+        self._require_hook("derive")
+        advice = "at order 0, derive must raise if each example would leave other running statistics"
+        expect(_mapped_pass(self._batch_norm(), sample(2, 5, 4)) is None, advice)
 
     def test_a_derivative_sees_the_mask_of_its_pass(self) -> None:
         self.require("random_state")

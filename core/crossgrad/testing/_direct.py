@@ -29,10 +29,17 @@ class Direct:
 
     def forward(self, X: Any, wanted: Wanted | None = None) -> tuple[list[Any], Any]:
         """Return the outputs and residuals of a training pass. By default every gradient is wanted."""
+        wanted = wanted or Wanted(tuple(is_differentiable(x.dtype) for x in flatten(X)[0]), weights=True)
+        return self._train(X, wanted)
+
+    def forward_without_gradients(self, X: Any) -> list[Any]:
+        """Return the outputs of a training pass that no backward pass will follow."""
+        return self._train(X, None)[0]
+
+    def _train(self, X: Any, wanted: Wanted | None) -> tuple[list[Any], Any]:
         arrays, structure = flatten(X)
         placement = self.hooks.get_placement(self.handle)
         inputs, call = admit_inputs(self.layer, export(arrays), structure, placement, private=True)
-        wanted = wanted or Wanted(tuple(is_differentiable(x.dtype) for x in arrays), weights=True)
         outputs, _, residuals = self.hooks.forward(self.handle, inputs, call, True, wanted, None)
         return outputs, residuals
 

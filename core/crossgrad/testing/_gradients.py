@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import numpy as np
 import pytest
 
-from .. import SGD, ConversionError, NotSupportedError
+from .. import SGD, ConversionError, CrossgradError, NotSupportedError
 from ..plugin import NDArray, Wanted, to_numpy
 from ._base import ModelKit, expect, expect_close, expecting_no_error, sample, step
 from ._direct import Direct
@@ -40,18 +42,34 @@ class GradientChecks(ModelKit):
         is_none = [grad is None for grad in input_grads]
         expect(is_none == [True], "backward must give None for an input that is not `wanted`")
 
+    def test_one_input_among_several_may_be_wanted(self) -> None:
+        gate, x, h, c, dY = (sample(2, 3, seed=seed) for seed in range(5))
+        direct = Direct(self.wrap(self.recurrent(gate.copy())))
+        wanted = Wanted((False, True, False), weights=True)
+        (dx, dh, dc), _ = direct.gradients((x, (h, c)), dY, None, None, wanted=wanted)
+        advice = "forward and backward must follow each flag in `wanted.inputs`, by position"
+        expect_close(dh, dY * gate * (c * gate + x), advice, 1e-4)
+        expect(dx is None and dc is None, f"{advice}, and give None for the other inputs")
+
     def test_reusable_residuals_serve_twice(self) -> None:
-        direct, X, dY = Direct(self._dense().model), sample(5, 4), sample(5, 3)
+        dense, X = self._dense(), sample(5, 4)
+        direct, grads = Direct(dense.model), [sample(5, 3, seed=seed) for seed in range(2)]
         for _ in range(3):  # a plugin may compile what it is asked for again
-            (expected,), _ = direct.gradients(X, dY)
+            direct.gradients(X, grads[0])
         _, residuals = direct.forward(X)
         if not getattr(residuals, "is_reusable", False):
             pytest.skip("the residuals do not say that they are reusable")
-        direct.backward(residuals, sample(5, 3, seed=1))
-        advice = "backward must leave residuals whole if they say `is_reusable`"
+        advice = (
+            "backward must leave residuals whole if they say `is_reusable`, and give each call new arrays "
+            "that hold only that call's gradients"
+        )
         with expecting_no_error(advice):
-            (dX,), _ = direct.backward(residuals, dY)
-        expect_close(dX, to_numpy(expected), advice)
+            answers = [direct.backward(residuals, dY) for dY in grads]
+        for dY, (input_grads, weight_grads) in zip(grads, answers, strict=True):
+            dX, d_weight, d_bias = dense.gradients(X, dY)
+            expect_close(input_grads[0], dX, advice)
+            for name, expected in dense.named(d_weight, d_bias).items():
+                expect_close(weight_grads.get(name), expected, advice)
 
     def test_all_gradients_may_be_none(self) -> None:
         direct = Direct(self._dense().model)
@@ -107,6 +125,13 @@ class GradientChecks(ModelKit):
         advice = "backward must match `grads` to the outputs by position, those without gradients included"
         expect_close(backprop((None, Y))[0], X * weight**2, advice)
 
+    def test_an_empty_batch_gives_zero_gradients_or_raises(self) -> None:
+        dense = self._dense()
+        with contextlib.suppress(CrossgradError):  # some frameworks have no empty arrays
+            dense.model.begin_update(sample(0, 4))[1](sample(0, 3))
+        advice = "backward must give zeros for the weights after an empty batch, or raise"
+        dense.expect_grads(np.zeros((4, 3)), np.zeros(3), advice)
+
     def test_a_nan_is_not_hidden(self) -> None:
         model, dY = self._dense().model, sample(5, 3)
         dY[0, 0] = np.nan
@@ -145,6 +170,10 @@ class GradientChecks(ModelKit):
         expect_close(dX, dY * weight.conj(), advice)
         (d_weight,) = model.get_grads().values()
         expect_close(d_weight, dY * X.conj(), advice)
+        model.finish_update(SGD(0.5))
+        (trained,) = model.get_params().values()
+        advice = "set_variables must keep the imaginary part of a weight"
+        expect_close(trained, weight - 0.5 * dY * X.conj(), advice)
 
     def test_frozen_weights_are_named_and_get_no_gradient(self) -> None:
         self.require("freezing")

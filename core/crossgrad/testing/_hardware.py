@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 
 import numpy as np
 import pytest
 
 from .. import SGD, Adam, DeviceError, GradScaler, Linear, NotSupportedError, chain
-from ._base import ModelKit, expect, expect_close, expect_same, sample, step
+from ._base import ModelKit, expect, expect_close, expect_same, expecting, expecting_no_error, sample, step
 from ._direct import Direct
+from ._modes import snapshot
 from ._training import Reference
 
 
@@ -43,6 +45,20 @@ class DeviceChecks(ModelKit):
             dense.model.finish_update(optimizer)
             reference.step(X, 0.1)
         dense.expect_params("to_device must move the weights with their values")
+
+    def test_full_precision_is_a_context_that_ends(self) -> None:
+        self._require_hook("full_precision")
+        dense, X = self._dense(), sample(5, 4)
+        hooks, before = Direct(dense.model).hooks, snapshot(self.modes(dense.model))
+        advice = "full_precision must return a new context manager in each call, in which models run"
+        for _ in range(2):
+            with expecting_no_error(advice), hooks.full_precision() or contextlib.nullcontext():
+                Y = dense.model.predict(X)
+            expect_close(Y, dense.output(X), advice)
+        advice = "full_precision must let an error out of its context, and restore its flags in `finally`"
+        with expecting(LookupError, advice), hooks.full_precision() or contextlib.nullcontext():
+            raise LookupError
+        expect(self.modes(dense.model) == before, advice)
 
     @pytest.mark.parametrize(("precision", "tolerance"), [("float16", 5e-3), ("bfloat16", 5e-2)])
     def test_mixed_precision_computes_low_and_returns_float32(self, precision: str, tolerance: float) -> None:

@@ -21,6 +21,11 @@ class OwnLossChecks(ModelKit):
             expect_close(grad, X * dY + 2 * scale * weight, advice)
         grads = list(direct.gradients(X, None)[1].values()) or [None]
         expect_close(grads[0], 2 * weight, "backward must add an own loss also when all `grads` are None")
+        _, residuals = direct.forward(X)
+        for _ in range(2 if getattr(residuals, "is_reusable", False) else 1):
+            (grad,) = direct.backward(residuals, dY)[1].values()
+            advice = "backward must add an own loss in each call on residuals that say `is_reusable`"
+            expect_close(grad, X * dY + 2 * weight, advice)
 
     def test_an_own_loss_is_reported(self) -> None:
         self.require("own_losses")

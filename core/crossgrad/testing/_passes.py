@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from .. import SGD, CrossgradError, Linear, Model, ShapeError, StateError, chain, convert
-from ..plugin import NDArray
+from ..plugin import NDArray, to_numpy
 from ._arrays import LAYOUTS
 from ._base import ModelKit, expect, expect_close, expect_same, sample
+from ._direct import Direct
 
 
 def _running_mean(model: Model, expected: NDArray, advice: str) -> None:
@@ -181,6 +182,8 @@ class PassChecks(ModelKit):
         Y, backprop = model.begin_update(X, train=False)
         expect_close(Y, X, "forward must take its mode from `train`, not from `wanted`")
         expect_close(backprop(X), X, "backward must also work in inference mode")
+        (Y,) = Direct(model).forward_without_gradients(X)
+        expect((to_numpy(Y) == 0).any(), "forward must follow `train` also when `wanted` is None")
 
     def test_statistics_move_once_in_training_and_never_otherwise(self) -> None:
         model, X = self._batch_norm(), sample(8, 4) + 3
@@ -198,6 +201,11 @@ class PassChecks(ModelKit):
         _running_mean(model, 0.1 * X.mean(0), advice)
         model.finish_update(SGD(0.1, weight_decay=0.5))
         _running_mean(model, 0.1 * X.mean(0), "the optimizer changed state: list it as `state`, not `params`")
+
+    def test_statistics_move_in_training_although_no_gradient_is_wanted(self) -> None:
+        model, X = self._batch_norm(), sample(8, 4) + 3
+        Direct(model).forward_without_gradients(X)
+        _running_mean(model, 0.1 * X.mean(0), "forward must keep its new state also when `wanted` is None")
 
     def test_an_inference_mode_gradient_uses_the_statistics_of_its_own_pass(self) -> None:
         model, X, dY = self._batch_norm(), sample(8, 4), sample(8, 4, seed=1)

@@ -17,16 +17,22 @@ class TestIsolatedTorch(Conformance):
     framework = "isolate"
     lacks = ("pickle", "submodule_modes", "own_losses", "constraints", *TestArrays.lacks)
     skips = (
+        "test_a_0d_output_stays_0d",
         "test_a_changed_python_value_is_seen",
+        "test_a_copy_of_a_function_has_params_of_its_own",
         "test_a_derivative_leaves_the_running_statistics_alone",
         "test_a_derivative_sees_the_mask_of_its_pass",
         "test_a_functions_params_and_outputs_keep_their_nesting",
         "test_a_mapped_backward_pass_equals_a_loop",
+        "test_a_mapped_pass_moves_the_random_state_as_forward_does",
+        "test_a_mapped_pass_raises_if_its_examples_move_state_apart",
         "test_an_immutable_array_cannot_be_written_through_a_view",
         "test_an_integer_among_the_params_is_frozen",
         "test_an_interrupt_leaks_no_mode",
         "test_fixed_arrays_keep_their_values",
+        "test_float64_weights_keep_their_digits",
         "test_forward_derivatives_are_right",
+        "test_full_precision_is_a_context_that_ends",
         "test_keywords_and_constants_reach_a_function",
         "test_mixed_precision_leaks_no_mode",
         "test_no_call_leaks_a_mode",

@@ -45,7 +45,9 @@ class TestKeras(Conformance):
     lacks = ("submodule_modes", "unconvertible_arrays")
     lacks_dtypes = ("float64", "int64", "uint64", "complex128") if keras.backend.backend() == "jax" else ()
     skips = (
+        "test_a_0d_output_stays_0d",
         "test_a_changed_python_value_is_seen",
+        "test_a_copy_of_a_function_has_params_of_its_own",
         "test_a_functions_params_and_outputs_keep_their_nesting",
         "test_an_integer_among_the_params_is_frozen",
         "test_an_interrupt_leaks_no_mode",
@@ -56,8 +58,10 @@ class TestKeras(Conformance):
     )
     if keras.backend.backend() == "torch":
         skips += (
+            "test_a_mapped_pass_moves_the_random_state_as_forward_does",
             "test_an_immutable_array_cannot_be_written_through_a_view",
             "test_fixed_arrays_keep_their_values",
+            "test_float64_weights_keep_their_digits",
             "test_reusable_residuals_serve_twice",
         )
 

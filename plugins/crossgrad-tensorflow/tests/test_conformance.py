@@ -26,7 +26,10 @@ class Scale(keras.Layer):
 class TestTensorFlow(Conformance):
     framework = "tensorflow"
     lacks = ("submodule_modes",)
-    skips = ("test_fixed_arrays_keep_their_values",)
+    skips = (
+        "test_a_mapped_pass_moves_the_random_state_as_forward_does",
+        "test_fixed_arrays_keep_their_values",
+    )
 
     def dense(self, weight, bias):
         layer = keras.layers.Dense(len(bias))

@@ -17,7 +17,10 @@ ONLY_IN_KERAS = ("lazy_layers", "own_losses", "constraints")
 @pytest.mark.slow
 class Kind(Conformance):
     framework = "tensorflow"
-    skips = ("test_fixed_arrays_keep_their_values",)
+    skips = (
+        "test_a_mapped_pass_moves_the_random_state_as_forward_does",
+        "test_fixed_arrays_keep_their_values",
+    )
 
     def native_optimizer(self, native):
         return keras.optimizers.SGD(0.1, momentum=0.9)

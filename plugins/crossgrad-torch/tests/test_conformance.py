@@ -27,6 +27,7 @@ class TestTorch(Conformance):
     framework = "torch"
     lacks = ("own_losses", "constraints")
     skips = (
+        "test_a_mapped_pass_moves_the_random_state_as_forward_does",
         "test_an_immutable_array_cannot_be_written_through_a_view",
         "test_fixed_arrays_keep_their_values",
         "test_reusable_residuals_serve_twice",
@@ -110,6 +111,7 @@ class TestFunctionsWithState(Conformance):
     )
     skips = (
         "test_a_mapped_backward_pass_equals_a_loop",  # it writes its state, so the core loops
+        "test_a_mapped_pass_moves_the_random_state_as_forward_does",
         "test_a_model_is_found_by_its_type",
         "test_fixed_arrays_keep_their_values",
         "test_reusable_residuals_serve_twice",

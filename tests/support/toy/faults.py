@@ -72,6 +72,8 @@ SWAP_CHECK = "swapped_variables_are_used_and_given_back"
 RESIZE_CHECK = ("resizing_keeps_weights_and_optimizer_state", "output", 5)
 NORM_CHECK = "the_gradient_norm_is_wide_and_shows_overflow"
 TIED = "a_tied_weight_gets_one_update_from_the_summed_gradient"
+FLOAT64 = "float64_weights_keep_their_digits"
+REUSE = "reusable_residuals_serve_twice"
 RESEED_CHECK = "reseeding_decides_the_masks_and_can_be_undone"
 
 # fmt: off
@@ -92,6 +94,9 @@ ARRAYS = [
     Fault("misreads a shared layout", IMPORT,
           "    return [Tensor(a.ravel('K').reshape(a.shape)) for a in arrays]",
           ("copy_false_shares_or_raises", "fortran"), "convert_inputs misreads this layout"),
+    Fault("needs more alignment than it says",
+          *before(IMPORT, "assert all(array.ctypes.data % 32 == 0 for array in arrays)"),
+          "the_declared_alignment_is_enough", "Raise `alignment`", given=(declaring("alignment=16"),)),
     Fault("lends a writable view", READ_ONLY_VIEWS, EXPORT,
           "an_immutable_array_cannot_be_written_through_a_view", "convert_outputs must flag views",
           given=(declaring("mutable=False"), (EXPORT, READ_ONLY_VIEWS))),
@@ -141,6 +146,15 @@ FORWARD = [
           given=(REMEMBER_INPUTS,)),
     Fault("takes its mode from `wanted`", RUN, RUN.replace("train,", "wanted is not None,"),
           "inference_mode_is_separate_from_wanting_gradients", "forward must take its mode from `train`"),
+    Fault("trains only with gradients", RUN, RUN.replace("train,", "train and wanted is not None,"),
+          "inference_mode_is_separate_from_wanting_gradients", "forward must follow `train` also when"),
+    Fault("keeps state only with gradients", RAN, f"{RAN}\n        set_variables(handle, old)",
+          "statistics_move_in_training_although_no_gradient_is_wanted", "must keep its new state also",
+          given=(before(RUN, "old = get_variables(handle).state"),)),
+    Fault("gives a loss an axis", *before(RAN, "outputs = [y if y.shape else y * [1] for y in outputs]"),
+          "a_0d_output_stays_0d", "must keep the shape of a 0-d array"),
+    Fault("computes in float32", *before(RAN, "outputs = [y.astype('f').astype(y.dtype) for y in outputs]"),
+          FLOAT64, "forward must compute in the weights' dtype"),
     Fault("sets the mode of the root alone", "        part.training = train",
           "        module.training = train", "every_part_follows_the_mode",
           "forward must set the mode of every part"),
@@ -256,7 +270,26 @@ BACKWARD = [
           "an_inference_mode_gradient_uses_the_statistics_of_its_own_pass", "backward must see the state",
           given=(REMEMBER_INPUTS,)),
     Fault("frees reusable residuals", *before(RETURN, "outputs.clear()"),
-          "reusable_residuals_serve_twice", "backward must leave residuals whole"),
+          REUSE, "backward must leave residuals whole"),
+    Fault("forgets the weights of reusable residuals", *before(RETURN, "weights.clear()"),
+          REUSE, "backward must leave residuals whole"),
+    Fault("adds up the gradients of reusable residuals", RETURN,
+          "    sums = vars(outputs[0]).setdefault('sums', {})\n"
+          "    sums |= {name: grad + sums.get(name, 0) for name, grad in weight_grads.items()}\n"
+          "    return input_grads, dict(sums)", REUSE, "hold only that call's gradients"),
+    Fault("answers from one buffer of reusable residuals", RETURN,
+          "    buffer = vars(outputs[0]).setdefault('buffer', input_grads[0])\n"
+          "    buffer.data[...] = input_grads[0].data\n"
+          "    return [buffer], weight_grads", REUSE, "give each call new arrays"),
+    Fault("adds an own loss once for reusable residuals", "    if loss is not None:",
+          "    if loss is not None and loss not in kept:\n        kept.append(loss)",
+          "an_own_loss_follows_the_loss_scale", "backward must add an own loss in each call"),
+    Fault("asks only whether the first input is wanted", "x if is_wanted else", "x if wanted.inputs[0] else",
+          "one_input_among_several_may_be_wanted", "must follow each flag in `wanted.inputs`"),
+    Fault("takes one wanted input for all", "x if is_wanted else", "x if any(wanted.inputs) else",
+          "one_input_among_several_may_be_wanted", "give None for the other inputs"),
+    Fault("divides by an empty batch's size", FOUND, "grad * (np.sum(n := len(grads[0].data)) / n)",
+          "an_empty_batch_gives_zero_gradients_or_raises", "backward must give zeros for the weights"),
     Fault("ignores `wanted`", "x if is_wanted else None", "x",
           "each_gradient_may_be_wanted_alone", "backward must give None for an input that is not `wanted`"),
     Fault("records only for an input", RAN,
@@ -339,6 +372,8 @@ VARIABLES = [
           "setting_variables_answers", "set_variables must return True"),
     Fault("sets nothing", SET, "        pass\n",
           "weights_are_read_and_set_as_copies", "set_variables must set the weights it is given"),
+    Fault("sets the real part", SET, "        handle.named[name].value = Tensor(value.data.real)\n",
+          "complex_gradients_follow_torchs_convention", "set_variables must keep the imaginary part"),
     Fault("cannot set state", SET, f"        if handle.named[name].is_weight: {SET.strip()}\n",
           "a_failed_chain_leaves_statistics_and_gradients_alone",
           "set_variables must be able to restore state"),
@@ -376,6 +411,14 @@ VARIABLES = [
           "a_refused_resize_changes_nothing", "resize must raise NotSupportedError"),
     Fault("misnames a device", '["cpu", "gpu:0"]', '["cpu", "cuda:0"]',
           "an_absent_device_is_refused_and_the_model_stays_whole", "list_devices must give"),
+    Fault("returns no context for full precision", "return contextlib.nullcontext()", "return True",
+          "full_precision_is_a_context_that_ends", "full_precision must return a new context manager"),
+    Fault("leaves full precision on after an error", "try:\n        yield\n    finally:  # full",
+          "yield\n    if True:", "full_precision_is_a_context_that_ends", "restore its flags in `finally`",
+          given=(("    return contextlib.nullcontext()",
+                  "    return without_tf32()\n@contextlib.contextmanager\ndef without_tf32():\n"
+                  "    nn.settings.precision = np.dtype('f')\n    try:\n        yield\n    finally:  # full\n"
+                  "        nn.settings.precision = None"),)),
     Fault("only moves to the GPU", "handle.device = device", "handle.device = 'gpu:0'",
           "gradients_and_optimizer_state_follow_the_weights", "get_placement must report where to_device",
           device="gpu"),
@@ -388,6 +431,8 @@ OPTIMIZERS = [
     Fault("keeps the first learning rate",
           *before(APPLY, "kept.lr = getattr(kept, 'lr', step.lr); step = step._replace(lr=kept.lr)"), ADAM,
           "each `step` is read anew"),
+    Fault("steps in float32", "np.asarray(weight,", "np.asarray(weight.astype('f'),",
+          FLOAT64, "must not round a float64 weight"),
     Fault("ignores clipping", *before(APPLY, "step = step._replace(grad_scale=1.0)"),
           ("the_optimizer_follows_the_shared_rule", "momentum"), "create_optimizer departs from rule.apply"),
     Fault("averages with the decay",
@@ -458,6 +503,8 @@ FILES = [
           "loading_runs_no_code", "read_native ran code from a file"),
     Fault("copies shallowly", COPY, "    module = handle.module",
           "a_copy_trains_independently_under_one_optimizer", "copy must share no weight"),
+    Fault("copies no function", COPY, f"{COPY} if not handle.is_function else handle.module",
+          "a_copy_of_a_function_has_params_of_its_own", "copy must give a function `params` of its own"),
     Fault("shares state with a copy",
           *before(COPY, "memo |= {id(v): v for v in handle.named.values() if not v.is_weight}"),
           ("a_clone_has_running_statistics_of_its_own", "copy"), "copy must share no state"),
@@ -499,6 +546,10 @@ DERIVATIVES = [
           "a_mapped_backward_pass_equals_a_loop", "derive gives a wrong mapped result"),
     Fault("draws anew in derive", *before(DERIVE, "nn.generator.random()"),
           "a_derivative_sees_the_mask_of_its_pass", "derive must draw what forward draws"),
+    Fault("rewinds the draws after a mapped pass", *before("    return answer", "set_random_state(draws)"),
+          "a_mapped_pass_moves_the_random_state_as_forward_does", "leave the random state moved"),
+    Fault("keeps one example's statistics", "len(new_states) > 1", "False",
+          "a_mapped_pass_raises_if_its_examples_move_state_apart", "at order 0, derive must raise"),
     Fault("derives in inference mode", DERIVE, DERIVE.replace("train", "False"),
           "a_derivative_leaves_the_running_statistics_alone", "derive must run in training mode"),
 ]

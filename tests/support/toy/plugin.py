@@ -207,6 +207,11 @@ def to_device(handle, device):
 
 
 @hookimpl
+def full_precision():
+    return contextlib.nullcontext()
+
+
+@hookimpl
 def get_placement(handle):
     dtypes = [weight.dtype for weight in get_variables(handle).params.values() if weight.dtype.kind == "f"]
     return Placement(handle.device, tuple(dict.fromkeys(dtypes)))
@@ -303,14 +308,23 @@ class ToyTransforms(Transforms):
 
 @hookimpl
 def derive(handle, derivative, arrays, structure, train, precision):
+    state, draws, new_states = get_variables(handle).state, get_random_state(), set()
+
     def run_on(inputs, variables):
+        # `vmap` loops, so each example starts afresh.
+        set_variables(handle, state)
+        set_random_state(draws)
         own = swap_variables(handle, variables)
         try:
             return Outcome(*run(handle, inputs, structure, train, precision))
         finally:
+            new_states.add(b"".join(x.data.tobytes() for x in get_variables(handle).state.values()))
             swap_variables(handle, own)
 
-    return derivative.apply(run_on, ToyTransforms(), arrays)
+    answer = derivative.apply(run_on, ToyTransforms(), arrays)
+    if not derivative.order and len(new_states) > 1:
+        raise cg.NotSupportedError("the examples move the state apart")
+    return answer
 
 
 # Optimizers.

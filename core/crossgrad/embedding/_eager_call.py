@@ -76,7 +76,8 @@ class EagerCall:
         """Run the guest, and return those of its outputs that can have a gradient, as private arrays.
 
         Args:
-            operands: The values of `operands`, without whatever the host traces them with.
+            operands: The values of `operands`, without whatever the host traces them with. A linked guest
+                reads its weights from the host's variables, and not from here.
             needs_gradient: For each, whether the host may ask for its gradient. Integers never get one.
             record: False if it is unlikely to ask, so that a replay is cheaper than residuals.
         """
@@ -120,10 +121,13 @@ class EagerCall:
         Args:
             grads: An array or None for each of `forward`'s results.
         """
+        if not any(self.specs):  # nothing has been recorded
+            return [None] * len(self.specs)
         all_grads = self._among_all_outputs(grads, dict.fromkeys(self._whole_outputs))
         for position, (grad, shape) in enumerate(zip(all_grads, self._output_shapes, strict=True)):
-            if grad is not None and not shape:  # a host without 0-d arrays gives it an axis
-                all_grads[position] = on_cpu(export([grad])[0]).reshape(())
+            # A host without 0-d arrays gives it an axis.
+            if grad is not None and not shape and (exported := export([grad])[0]).shape == (1,):
+                all_grads[position] = on_cpu(exported).reshape(())
         of_inputs, of_weights = self._gradients(all_grads)
 
         positions, portable, dtypes = [], [], []

@@ -108,6 +108,19 @@ def test_bytes_carry_the_state_and_integers_get_a_zero_gradient():
     close(network().from_bytes(net.to_bytes()).predict(ids), net.predict(ids))
 
 
+def test_backprop_through_a_guest_that_has_nothing_to_differentiate():
+    node = cg.embed(cg.wrap(lambda ids: np.eye(3, dtype="f")[ids], framework="numpy"), "thinc")
+    Y, backprop = node.begin_update(np.array([2, 0]))
+    assert Y.tolist() == [[0, 0, 1], [1, 0, 0]]
+    assert backprop(Y).tolist() == [0, 0]
+
+
+def test_a_gradient_of_the_wrong_shape_for_a_scalar_is_named():
+    node = cg.embed(cg.wrap(np.sum, framework="numpy"), "thinc")
+    with pytest.raises(cg.ShapeError, match=r"\(2,\)"):
+        node.begin_update(np.ones(3, "f"))[1](np.ones(2, "f"))
+
+
 def test_loading_undoes_a_write_to_the_native_model():
     native = th.Linear(2, 4).initialize()
     host = th.chain(cg.embed(native, "thinc"), th.Linear(2, 2).initialize())

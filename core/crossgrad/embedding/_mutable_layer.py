@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from .._models.model import Model
@@ -24,8 +25,6 @@ class MutableLayer(abc.ABC):
         generator: The host's generator, which decides the guest's draws.
 
     Attributes:
-        weights: The host's variable for each weight, named as in `get_params()`.
-        state: The same for `get_state()`.
         losses: With `add_losses=False`, the guest's own losses in the last call, to add to the loss.
     """
 
@@ -39,9 +38,9 @@ class MutableLayer(abc.ABC):
         for name, value in (weights | state).items():
             if name not in variables:
                 variables[name] = self.make_variable(value, trainable=name in trained)
-        self.weights = {name: variables[name] for name in weights}
-        self.state = {name: variables[name] for name in state}
-        guest.link(self, store, self.weights | self.state)
+        self._weights = {name: variables[name] for name in weights}
+        self._state = {name: variables[name] for name in state}
+        guest.link(self, store, self._weights | self._state)
 
     @abc.abstractmethod
     def make_variable(self, value: Any, *, trainable: bool) -> Any:
@@ -55,6 +54,19 @@ class MutableLayer(abc.ABC):
     def model(self) -> Model:
         """The embedded model."""
         return self.guest.model
+
+    @property
+    def weights(self) -> Mapping[str, Any]:
+        """The host's variable for each weight, named as in `get_params()`.
+
+        The guest is linked to these objects, so they may be written to but not replaced.
+        """
+        return MappingProxyType(self._weights)
+
+    @property
+    def state(self) -> Mapping[str, Any]:
+        """The same for `get_state()`."""
+        return MappingProxyType(self._state)
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], *, train: bool) -> Any:
         """Return the guest's output."""
@@ -79,4 +91,4 @@ class MutableLayer(abc.ABC):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.guest.link(self, self._store, self.weights | self.state)
+        self.guest.link(self, self._store, self._weights | self._state)

@@ -100,6 +100,7 @@ class PureLayer(abc.ABC):
 
     def _complete(self, parts: Sequence[Any]) -> dict[str, Any]:
         """Return every weight and state variable, and any offsets."""
+        weights, state = self.guest.specs()
         given: dict[str, Any] = {}
         for part in map(self.unpack, parts):
             if not isinstance(part, Mapping) or not all(map(is_array, part.values())):
@@ -107,8 +108,12 @@ class PureLayer(abc.ABC):
                     f"the weights and the state must be flat dicts of arrays, and this {type_name(part)} is "
                     "not. Call f(f.params, X), or f.train(f.params, f.state, seed, X)."
                 )
+            if twice := weights.keys() & given.keys() & part.keys():
+                raise ArgumentError(
+                    f"the weight {min(twice)!r} is in both `params` and `state`, and only one of the two "
+                    "could be used and get a gradient. Leave it out of `state`."
+                )
             given.update(part)
-        weights, state = self.guest.specs()
         specs = weights | state | {name + _OFFSET: spec for name, spec in weights.items()}
         for name, value in given.items():
             if name not in specs:
@@ -165,8 +170,6 @@ class _PureEagerCall(EagerCall):
         return self._seed
 
     def _gradients(self, grads: Sequence[Any]) -> Gradients:
-        if self._site.wanted is None:
-            return [None] * self.input_count, {}
         return self._site.backward(self._token, grads, self._inputs, self._values, self._fixed_seed())
 
 

@@ -136,6 +136,8 @@ def test_bad_arguments_are_named():
         f({"b": X}, X)
     with pytest.raises(cg.ArgumentTypeError, match=r"jax.random.key"):
         f.train(f.params, f.state, 0, X)
+    with pytest.raises(cg.ArgumentError, match="is in both `params` and `state`"):
+        f.train(f.params, f.params | f.state, jax.random.key(0), X)
 
 
 def test_wide_outputs_are_never_narrowed_in_silence():

@@ -119,7 +119,7 @@ class Embedded(PureFunction):
 
     def _complete(self, *parts: Mapping[str, Any]) -> tuple[Arrays, Arrays]:
         """Return every weight and state variable, checked and in the model's order, and the offsets."""
-        given = merged(parts)
+        given = merged(parts, self._weights)
         for name in given.keys() - self._specs.keys() - self._weight_of.keys():
             raise ArgumentError(f"the model has no weight called {name!r}.{suggest(name, self._specs)}")
         if not self._weights.keys() <= given.keys():

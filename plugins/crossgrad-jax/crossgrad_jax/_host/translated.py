@@ -104,7 +104,7 @@ class Translated(PureFunction):
         return self._apply(self._complete(params, state), as_key(key), args, kwargs)
 
     def _checked(self, *parts: Mapping[str, Any]) -> Arrays:
-        given = merged(parts)
+        given = merged(parts, self._params)
         for name in given.keys() - self._specs.keys():
             raise ArgumentError(f"the model has no weight called {name!r}.{suggest(name, self._specs)}")
         return {name: checked_variable(name, value, self._specs[name]) for name, value in given.items()}

@@ -1,13 +1,13 @@
 """The dtypes and arrays in which JAX holds a guest's values."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from crossgrad import ArgumentTypeError, ConversionError, ShapeError
+from crossgrad import ArgumentError, ArgumentTypeError, ConversionError, ShapeError
 from crossgrad.plugin import DType, Spec, convert, is_differentiable, type_name
 
 from .._arrays import is_on_one_gpu
@@ -59,7 +59,7 @@ def checked_variable(name: str, given: Any, spec: Spec) -> jax.Array:
     return value if value.dtype == spec.dtype else value.astype(jax_dtype(spec.dtype))
 
 
-def merged(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+def merged(parts: Iterable[Mapping[str, Any]], weights: Collection[str]) -> dict[str, Any]:
     """Return the weights and state that a call was given, in one dict."""
     given: dict[str, Any] = {}
     for part in parts:
@@ -67,6 +67,11 @@ def merged(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
             raise ArgumentTypeError(
                 f"expected a dict of arrays, not a {type_name(part)}. Call f(f.params, X), or "
                 "f.train(f.params, f.state, key, X)."
+            )
+        if twice := [name for name in part if name in given and name in weights]:
+            raise ArgumentError(
+                f"the weight {twice[0]!r} is in both `params` and `state`, and only one of the two "
+                "could be used and get a gradient. Leave it out of `state`."
             )
         given.update(part)
     return given

@@ -124,6 +124,30 @@ def test_two_hosts_share_one_model(host):
     close([hosts.predict(host, other, HIDDEN)], [hosts.predict("torch", in_torch, HIDDEN)])
 
 
+@every_host
+@pytest.mark.needs("torch")
+def test_ties_frozen_and_scalar_weights_train_as_in_torch(host):
+    import torch
+
+    class Odd(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.a, self.b = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+            self.b.weight = self.a.weight
+            self.a.bias.requires_grad_(False)
+            self.scale = torch.nn.Parameter(torch.tensor(0.7))
+            self.unused = torch.nn.Parameter(torch.ones(2))
+
+        def forward(self, x):
+            return self.b(self.a(x).tanh()) * self.scale
+
+    native, expected = Odd(), Odd()
+    twin_losses, _ = hosts._train_torch(expected, BEFORE, AFTER, BATCHES, LR, 1)
+    close([train(host, native)[0]], [twin_losses])
+    close(native.state_dict().values(), expected.state_dict().values())
+
+
 def normalizer(framework):
     if framework == "torch":
         import torch

@@ -7,6 +7,7 @@ from support.numpy_hosts import Generator, Mutable, MutableKit, Pure, PureKit, S
 
 import crossgrad as cg
 from crossgrad.embedding import EagerCall, Guest
+from crossgrad.plugin import map_arrays
 from crossgrad.testing import HostConformance
 from crossgrad.testing._host import guest_frameworks, guests
 from crossgrad.testing._host.trial import X
@@ -132,6 +133,59 @@ def listing_only_what_is_built(real, kit, model):
     return layer
 
 
+def training_whenever_recording(real, kit, layer, X, train):
+    return real(kit, layer, X, True)
+
+
+def one_backward_pass_for_each_output(real, call, grads):
+    alone = [[g if i == j else None for j, g in enumerate(grads)] for i in range(len(grads))]
+    parts = [real(call, each) for each in alone if any(g is not None for g in each)]
+    found = [[g for g in of_operand if g is not None] for of_operand in zip(*parts, strict=True)]
+    return [sum(each) if each else None for each in found]
+
+
+def recording_only_if(condition):
+    """The host leaves a call out of its graph unless `condition` holds of its inputs and weights."""
+
+    def forward(real, call, operands, needs_gradient):
+        outputs = real(call, operands, needs_gradient)
+        if not condition(call.specs[: call.input_count], call.specs[call.input_count :]):
+            call.specs = [None] * len(operands)
+        return outputs
+
+    return EagerCall, "forward", forward
+
+
+def keeping_the_guests_gradients(real, call, grads):
+    found = []
+    call._gradients = lambda grads: found.append(EagerCall._gradients(call, grads)) or found[0]
+    private = real(call, grads)
+    return [*found[0][0], *private[call.input_count :]]
+
+
+def moving_state_in_the_backward_pass(real, kit, layer, X, train):
+    before = layer.model.get_state()
+    Y, backprop = real(kit, layer, X, train)
+    after = layer.model.get_state()
+    layer.model.set_params(before)
+    return Y, lambda dY: (backprop(dY), layer.model.set_params(after))[0]
+
+
+def nesting_like_the_first_call(real, call, outputs):
+    call._output_structure = vars(call.guest).setdefault("first", call._output_structure)
+    return real(call, outputs[: len(call._output_structure.paths())])
+
+
+def with_the_models_state(real, layer, params, state, *args):
+    return real(layer, params, layer.state, *args)
+
+
+def syncing_only_after_a_load(real, kit, source, target, folder):
+    for name, value in kit.variables(source).items():
+        kit.assign(target, name, value)
+    target.sync()
+
+
 UNLINKED = without(Guest, "link")
 CONSTANT_GRADIENT = MutableKit, "second_derivative", lambda real, kit, *args: kit.gradient(*args)
 
@@ -143,12 +197,49 @@ FAULTS = {
     ),
     "gradients_reach_inputs_and_weights": (each_gradient(lambda g: g / len(X)), "what the call's `backward`"),
     "inference_mode_has_gradients_too": ((EagerCall, "forward", only_in_training), "not on its mode"),
+    "recording_does_not_switch_to_training_mode": (
+        (MutableKit, "begin_update", training_whenever_recording),
+        "not from whether it records",
+    ),
+    "weights_get_gradients_when_no_input_has_one": (
+        recording_only_if(lambda inputs, weights: any(inputs)),
+        "when only the weights do",
+    ),
+    "inputs_get_gradients_when_every_weight_is_frozen": (
+        recording_only_if(lambda inputs, weights: any(weights) or not weights),
+        "when only the inputs do",
+    ),
+    "each_mode_nests_its_output_in_its_own_way": (
+        (EagerCall, "nest", nesting_like_the_first_call),
+        "`call.output_structure`",
+    ),
+    "gradients_do_not_share_the_guests_buffers": (
+        (EagerCall, "backward", keeping_the_guests_gradients),
+        "overwritten a gradient",
+    ),
+    "state_moves_without_a_backward_pass": (
+        (MutableKit, "begin_update", moving_state_in_the_backward_pass),
+        "when a training call returns",
+    ),
+    "a_pure_call_uses_the_given_state": ((Pure, "train", with_the_models_state), "not on the model's"),
+    "own_losses_count_once_for_several_outputs": (
+        (EagerCall, "backward", one_backward_pass_for_each_output),
+        "call it once",
+    ),
+    "loading_what_the_host_already_holds_undoes_a_native_write": (
+        (MutableKit, "save_and_load", syncing_only_after_a_load),
+        "before it too",
+    ),
     "several_arguments_arrive_in_order": (calling(lambda a, k, t: (a[::-1], k, t)), "in their order"),
     "keyword_arguments_arrive": (calling(lambda a, k, t: ((*k.values(), *a), {}, t)), "keyword arguments"),
     "a_plain_value_beside_arrays_arrives": (calling(lambda a, k, t: (a[0][:2], k, t)), "its plain values"),
     "nested_and_integer_values_keep_their_places": (
         result_of(Mutable, "call", lambda output: list(output.values())),
         "nested as the guest's is",
+    ),
+    "outputs_keep_their_dtypes": (
+        result_of(Mutable, "call", lambda output: map_arrays(lambda y: y.astype("f"), output)),
+        "do not cast them",
     ),
     "an_output_without_a_gradient_adds_nothing": (filling_in(1), "None or zeros for an output"),
     "an_unused_weight_gets_no_gradient_at_all": (filling_in(0), "weight decay would move it"),
@@ -234,6 +325,7 @@ def test_every_check_has_a_fault():
     }
 
 
+@pytest.mark.filterwarnings("ignore::crossgrad.CrossgradWarning")
 @pytest.mark.parametrize("check", FAULTS)
 def test_a_broken_host_is_caught_and_told_what_to_fix(check, monkeypatch):
     (owner, method, broken), advice = FAULTS[check]
@@ -281,5 +373,14 @@ def test_bad_arguments_of_a_pure_layer_are_named(embed_purely):
         layer({"bias": X}, X)
     with pytest.raises(cg.ArgumentTypeError, match="integer seed"):
         layer.train(layer.params, layer.state, X)
+    with pytest.raises(cg.ArgumentError, match="'bias' is in both `params` and `state`"):
+        layer.train(layer.params, layer.params | layer.state, 0, X)
     with pytest.raises(cg.ArgumentTypeError):
         layer.params = X
+
+
+def test_a_linked_variable_cannot_be_replaced():
+    """The guest would go on with the old one, while the optimizer trained the new one."""
+    layer = MutableKit().embed(cg.Linear(2, n_in=3))
+    with pytest.raises(TypeError, match="item assignment"):
+        layer.weights["bias"] = numpy_hosts.Variable(np.ones(2, "f"), trainable=True)

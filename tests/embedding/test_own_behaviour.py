@@ -125,7 +125,8 @@ def test_losses_that_the_user_adds_count_as_much_as_they_are_told_to(host, facto
 
 
 @pytest.mark.needs("tensorflow")
-@linked_and_pure
+# A Keras host could also find a Keras guest's regularizers by itself, and count them twice.
+@pytest.mark.parametrize("host", [needing("torch"), needing("jax"), needing("tensorflow")])
 def test_by_default_losses_are_added_in_full_with_one_warning(host):
     user = USERS[host](cg.embed(regularized(), host))
     with pytest.warns(cg.CrossgradWarning, match="add_losses=False") as warned:

@@ -110,6 +110,17 @@ def test_an_error_in_the_backward_pass_stops_the_step(capsys):
     assert "no gradient today" in capsys.readouterr().err
 
 
+def test_a_block_that_has_drawn_before_gets_the_masks_of_a_new_one():
+    """A block finds out in its first call that its guest draws, and takes its seeds another way after it."""
+    block, masks = cg.embed(cg.Dropout(0.5), "mxnet"), []
+    for _ in range(2):
+        mx.random.seed(0)
+        with mx.autograd.record():
+            masks.append([block(mx.nd.ones((64, 4))).asnumpy() for _ in range(2)])
+    np.testing.assert_array_equal(*masks)
+    assert (masks[0][0] != masks[0][1]).any()
+
+
 def test_residuals_go_with_the_graph():
     kept = []
 

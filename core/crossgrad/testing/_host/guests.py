@@ -109,6 +109,24 @@ class Regularized(Dense):
         return np.asarray((weight**2).sum() / 2), {"weight": weight}
 
 
+class Forked(Regularized):
+    """A regularized layer that gives both `y` and `2 * y`."""
+
+    def __call__(self, train: bool, x: NDArray) -> tuple[Any, Pullback]:
+        y, pullback = super().__call__(train, x)
+        return (y, 2 * y), lambda grads: pullback(
+            [sum(k * g for k, g in enumerate(grads, 1) if g is not None)]
+        )
+
+
+class Auxiliary(Dense):
+    """A dense layer that has a second output in training."""
+
+    def __call__(self, train: bool, x: NDArray) -> tuple[Any, Pullback]:
+        y, pullback = super().__call__(train, x)
+        return (y, np.zeros_like(y)) if train else y, lambda grads: pullback(grads[:1])
+
+
 class Clipping(Dense):
     """A dense layer that writes to its own weight before each training pass, as a maximum norm does."""
 
@@ -159,6 +177,18 @@ class Lookup(Layer):
         return {"next": ids + 1, "rows": table[ids] * a, "scaled": (b * scale, np.asarray(a.sum()))}, pullback
 
 
+class Embedding(Layer):
+    """The rows of a table. Its only input is integers."""
+
+    def __init__(self) -> None:
+        super().__init__(table=sample(6, WIDTH))
+
+    def __call__(self, train: bool, ids: NDArray) -> tuple[Any, Pullback]:
+        table = self.params["table"]
+        one_hot = np.eye(len(table), dtype=table.dtype)[ids]
+        return table[ids], lambda grads: ([None], {"table": one_hot.T @ grads[0]})
+
+
 class Difference(Layer):
     """`a - factor * b`, which shows the order in which its arguments arrive."""
 
@@ -167,14 +197,18 @@ class Difference(Layer):
 
 
 class Recycling(Layer):
-    """`2 * x`, in a buffer that the next pass overwrites. It is aligned, so any framework could borrow it."""
+    """`2 * x`. Its output and gradient are in buffers that the next pass overwrites.
+
+    They are aligned, so any framework could borrow them.
+    """
 
     def __init__(self, like: NDArray) -> None:
         super().__init__()
-        self.buffer = aligned_empty(like.shape, like.dtype, 64)
+        self.output, self.gradient = (aligned_empty(like.shape, like.dtype, 64) for _ in range(2))
 
     def __call__(self, train: bool, x: NDArray) -> tuple[Any, Pullback]:
-        return np.multiply(x, 2, out=self.buffer), lambda grads: ([2 * grads[0]], {})
+        y = np.multiply(x, 2, out=self.output)
+        return y, lambda grads: ([np.multiply(grads[0], 2, out=self.gradient)], {})
 
 
 class Centering(Layer):

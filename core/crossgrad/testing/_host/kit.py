@@ -97,8 +97,8 @@ class HostKit(Kit):
         """Save one layer's variables in the host's own way, and load them into another. For `files`."""
         raise self._missing("save_and_load")
 
-    def train_on(self, layer: Any, params: Mapping[str, Any], X: Any) -> Any:
-        """Return the output in training mode for these weights, and assign nothing. For `pure_calls`."""
+    def train_on(self, layer: Any, params: Mapping[str, Any], state: Mapping[str, Any], X: Any) -> Any:
+        """Return the output in training mode for these values, and assign nothing. For `pure_calls`."""
         raise self._missing("train_on")
 
     def embed(self, model: Model, **options: Any) -> Any:

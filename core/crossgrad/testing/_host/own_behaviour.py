@@ -6,6 +6,7 @@ import warnings
 from typing import Any
 
 import numpy as np
+import pytest
 
 from ... import CrossgradWarning
 from ...plugin import NDArray, to_numpy
@@ -65,6 +66,14 @@ class HostOwnBehaviourChecks(HostKit):
         expect(
             count == 1, f"the layer warned {count} times of its own losses, not once: keep its one `Guest`"
         )
+
+    @pytest.mark.filterwarnings("ignore::crossgrad.CrossgradWarning")
+    def test_own_losses_count_once_for_several_outputs(self) -> None:
+        trial = Trial(self, guests.Forked())
+        expected = trial.twin(True, X)[1]([DY, X])[1]["weight"] + trial.twin.params["weight"]
+        _, grads = self.begin_update(trial.layer, self.array(X), True)[1](trial.in_host((DY, X)))
+        advice = "each `backward` adds the guest's own losses: call it once, with every output's gradient"
+        expect_close(grads.get("weight"), expected, advice)
 
     def test_own_losses_count_as_much_as_the_user_says(self) -> None:
         self.add_losses = False

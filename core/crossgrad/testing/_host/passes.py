@@ -12,7 +12,7 @@ from .._base import expect, expect_close, expecting
 from . import guests
 from .guest_frameworks import SHARING
 from .kit import HostKit
-from .trial import DY, OTHER_X, Trial, X, expect_array, expect_gradient, lookup_input
+from .trial import DY, IDS, OTHER_X, Trial, X, expect_array, expect_gradient, lookup_input
 
 OUTPUT = "the layer must return the guest's output"
 GRADIENTS = "the custom gradient must return what the call's `backward` gives, for inputs and weights alike"
@@ -38,6 +38,30 @@ class HostPassChecks(HostKit):
         backward = Trial(self, guests.Centering()).begin_update(X, OUTPUT, train=False)
         backward(DY, "which gradients are wanted depends on what the host records, and not on its mode")
 
+    def test_recording_does_not_switch_to_training_mode(self) -> None:
+        trial = Trial(self, guests.Centering())
+        trial.begin_update(X, OUTPUT, train=False)(DY, GRADIENTS)
+        trial.expect_model(
+            "a call in inference mode moved the state. Take `train` from the host's mode, and not from "
+            "whether it records gradients."
+        )
+
+    def test_weights_get_gradients_when_no_input_has_one(self) -> None:
+        advice = "record a call if any operand needs a gradient, also when only the weights do"
+        Trial(self, guests.Embedding()).begin_update(IDS, OUTPUT)(DY, advice)
+
+    def test_inputs_get_gradients_when_every_weight_is_frozen(self) -> None:
+        native = guests.Dense()
+        native.frozen = set(native.params)
+        advice = "record a call if any operand needs a gradient, also when only the inputs do"
+        Trial(self, native).begin_update(X, OUTPUT)(DY, advice)
+
+    def test_each_mode_nests_its_output_in_its_own_way(self) -> None:
+        trial = Trial(self, guests.Auxiliary())
+        trial.predict(X, OUTPUT)
+        trial.begin_update(X, OUTPUT)((DY, None), GRADIENTS)
+        trial.predict(X, OUTPUT)
+
     def test_several_arguments_arrive_in_order(self) -> None:
         self.require("several_arguments")
         trial = Trial(self, guests.Difference())
@@ -62,6 +86,15 @@ class HostPassChecks(HostKit):
         advice = "flatten the arguments, and give each array that is no integer its own gradient"
         backward = Trial(self, guests.Lookup()).begin_update(lookup_input(), OUTPUT)
         backward({"next": None, "rows": DY, "scaled": (2 * DY, np.array(0.5, np.float32))}, advice)
+
+    def test_outputs_keep_their_dtypes(self) -> None:
+        trial = Trial(self, guests.Lookup())
+        output, _ = self.begin_update(trial.layer, trial.in_host(lookup_input()), True)
+        found = [to_numpy(output[key]).dtype.name for key in ("next", "rows")]
+        expect(
+            found == ["int32", "float32"],
+            f"an int32 and a float32 output came back as {found}: do not cast them to the host's default",
+        )
 
     def test_an_output_without_a_gradient_adds_nothing(self) -> None:
         backward = Trial(self, guests.Lookup()).begin_update(lookup_input(), OUTPUT)
@@ -103,6 +136,12 @@ class HostPassChecks(HostKit):
         for output, x in zip(outputs, (X, DY), strict=True):
             expect_close(output, 2 * x, "a later pass has overwritten an output: copy it with `guest.adopt`")
 
+    def test_gradients_do_not_share_the_guests_buffers(self) -> None:
+        layer = Trial(self, guests.Recycling(X)).layer
+        first, _ = self.begin_update(layer, self.array(X), True)[1](self.array(DY))
+        to_numpy(self.begin_update(layer, self.array(X), True)[1](self.array(X))[0])  # this waits for it
+        expect_close(first, 2 * DY, "a later pass has overwritten a gradient: copy it with `guest.adopt`")
+
     def test_waiting_passes_get_their_own_gradients_in_any_order(self) -> None:
         trial = Trial(self, guests.Dense())
         waiting = [trial.begin_update(factor * X, OUTPUT) for factor in (1, -2, 3, 0.5)]
@@ -142,6 +181,13 @@ class HostPassChecks(HostKit):
             trial.predict(X, advice)
         trial.expect_host(advice)
         trial.expect_model(advice)
+
+    def test_state_moves_without_a_backward_pass(self) -> None:
+        advice = "take the new state when a training call returns, since no backward pass may follow"
+        trial = Trial(self, guests.Centering())
+        for batch in (X, OTHER_X):
+            trial.begin_update(batch, advice)
+        trial.expect_host(advice)
 
     def test_a_second_backward_pass_sees_the_first_state_and_moves_nothing(self) -> None:
         self.require("second_backward")
@@ -183,9 +229,16 @@ class HostPassChecks(HostKit):
     def test_a_pure_call_uses_the_given_weights_and_leaves_the_model_alone(self) -> None:
         self.require("pure_calls")
         trial, scale = Trial(self, guests.Centering()), guests.Centering(seed=5).params["scale"]
-        output = self.train_on(trial.layer, {"scale": self.array(scale)}, self.array(X))
+        output = self.train_on(trial.layer, *trial.in_host(({"scale": scale}, trial.twin.state, X)))
         expected = scale * (X - trial.twin.state["mean"])
         expect_array(output, expected, "a pure host must run the guest on the weights that a call is given")
         trial.expect_native(
             "a pure call must not change the model: use `PureLayer`, or a `Site` that restores"
         )
+
+    def test_a_pure_call_uses_the_given_state(self) -> None:
+        self.require("pure_calls")
+        trial, other = Trial(self, guests.Centering()), guests.Centering(seed=5)
+        output = self.train_on(trial.layer, *trial.in_host((other.params, other.state, X)))
+        advice = "a pure host must run the guest on the state that a call is given, and not on the model's"
+        expect_array(output, other(True, X)[0], advice)

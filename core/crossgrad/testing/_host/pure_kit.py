@@ -37,8 +37,8 @@ class PureHostKit(HostKit):
     def predict(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         return layer(layer.params, *args, **kwargs)
 
-    def train_on(self, layer: Any, params: Mapping[str, Any], X: Any) -> Any:
-        return layer.train(params, layer.state, self.next_seed(), X)[0]
+    def train_on(self, layer: Any, params: Mapping[str, Any], state: Mapping[str, Any], X: Any) -> Any:
+        return layer.train(params, state, self.next_seed(), X)[0]
 
     def variables(self, layer: Any) -> Mapping[str, Any]:
         return layer.params | layer.state

@@ -16,6 +16,8 @@ from .guests import WIDTH, Layer
 from .kit import HostKit
 
 X, OTHER_X, DY = (sample(5, WIDTH, seed=seed) for seed in (1, 2, 3))
+# One row is looked up twice.
+IDS = np.array([0, 3, 3, 5, 1], np.int32)
 LR = 0.125
 # The frameworks of guests that can share memory with a host, and of those that cannot.
 STORAGES = (SHARING, COPYING)
@@ -120,5 +122,5 @@ class Trial:
 
 
 def lookup_input() -> tuple[Any, ...]:
-    """Return an `X` for the `Lookup` guest, in which one row is looked up twice."""
-    return (X, OTHER_X), np.array([0, 3, 3, 5, 1], np.int32)
+    """Return an `X` for the `Lookup` guest."""
+    return (X, OTHER_X), IDS

@@ -8,6 +8,7 @@ from pathlib import Path
 from ... import SGD, Linear, StateError
 from .._base import expect, expect_close, sample
 from . import guests
+from .guest_frameworks import COPYING
 from .kit import HostKit
 from .passes import OUTPUT
 from .trial import DY, LR, OTHER_X, STORAGES, Trial, X
@@ -108,6 +109,15 @@ class HostWeightChecks(HostKit):
             advice = "call `guest.sync()` before the host saves, and both before and after it loads"
             target.expect_native(advice)
             target.expect_model(advice)
+
+    def test_loading_what_the_host_already_holds_undoes_a_native_write(self) -> None:
+        self.require("files")
+        source, target = (Trial(self, guests.Centering(), COPYING) for _ in range(2))
+        target.predict(X, OUTPUT)
+        target.native.params["scale"] += 1
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_and_load(source.layer, target.layer, Path(folder))
+        target.expect_model("the load looked like no change, and was lost: call `guest.sync()` before it too")
 
     def test_a_lazy_guest_is_built_or_told_how_to_be(self) -> None:
         model, x = Linear(3), sample(5, 2)

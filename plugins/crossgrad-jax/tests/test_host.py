@@ -137,7 +137,8 @@ def test_bad_arguments_are_named():
     with pytest.raises(cg.ArgumentTypeError, match=r"jax.random.key"):
         f.train(f.params, f.state, 0, X)
     with pytest.raises(cg.ArgumentError, match="is in both `params` and `state`"):
-        f.train(f.params, f.params | f.state, jax.random.key(0), X)
+        jax.grad(lambda params: f.train(params, f.params | f.state, jax.random.key(0), X)[0].sum())(f.params)
+    close(*(f.train(f.params, state, jax.random.key(0), X)[0] for state in (f.params | f.state, f.state)))
 
 
 def test_wide_outputs_are_never_narrowed_in_silence():

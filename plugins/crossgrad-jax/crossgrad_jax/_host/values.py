@@ -68,7 +68,9 @@ def merged(parts: Iterable[Mapping[str, Any]], weights: Collection[str]) -> dict
                 f"expected a dict of arrays, not a {type_name(part)}. Call f(f.params, X), or "
                 "f.train(f.params, f.state, key, X)."
             )
-        if twice := [name for name in part if name in given and name in weights]:
+        # The later value counts, so a traced one that it replaces would get zeros for a gradient.
+        replaced = [name for name in part if name in weights and given.get(name) is not part[name]]
+        if twice := [name for name in replaced if isinstance(given.get(name), jax.core.Tracer)]:
             raise ArgumentError(
                 f"the weight {twice[0]!r} is in both `params` and `state`, and only one of the two "
                 "could be used and get a gradient. Leave it out of `state`."

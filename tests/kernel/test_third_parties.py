@@ -36,7 +36,7 @@ def passed_checks(*arguments, path, cwd):
     return int(re.search(r"(\d+) passed", output)[1])
 
 
-@pytest.mark.parametrize(("suite", "at_least"), [("test_conformance.py", 145), ("test_host.py", 39)])
+@pytest.mark.parametrize(("suite", "at_least"), [("test_conformance.py", 145), ("test_host.py", 48)])
 def test_the_example_plugin_passes_the_kit(site, suite, at_least, tmp_path):
     shutil.copy(PLUGIN / "tests" / suite, tmp_path)
     assert passed_checks(path=site, cwd=tmp_path) >= at_least

@@ -12,8 +12,6 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from .._kernel.arrays import same_bytes
 from .._kernel.contract import Wanted
 from .._kernel.convert import export, to_numpy
@@ -21,6 +19,7 @@ from .._kernel.discovery import get_framework
 from .._kernel.errors import NotSupportedError, PluginError, StateError, type_name
 from .._kernel.loading import hooks_named
 from .._kernel.tree import ONE_ARRAY, Structure, constants_of, flatten, is_array, role_of, show_path
+from .._training.rounding import close_in_each_element
 from .autodiff import Autodiff, dtype_of
 from .handle import VjpHandle
 
@@ -262,9 +261,4 @@ def _equal_up_to_rounding(first: Any, second: Any) -> bool:
     import ml_dtypes  # slow to import, so it waits for first use
 
     tolerance = float(ml_dtypes.finfo(dtype_of(first)).eps) ** 0.5  # type: ignore[no-untyped-call]
-    wide_first, wide_second = (to_numpy(array).astype(np.complex128) for array in (first, second))
-    # An element near zero may be a difference of ordinary ones, and have their error. The largest element is
-    # no measure of those, since a mask's -1e9 would then hide every difference.
-    magnitudes = np.unique(np.abs(wide_first[np.isfinite(wide_first) & (wide_first != 0)]))
-    ordinary = magnitudes[len(magnitudes) // 4] if len(magnitudes) else 0
-    return np.allclose(wide_first, wide_second, rtol=tolerance, atol=tolerance * ordinary, equal_nan=True)
+    return close_in_each_element(to_numpy(first), to_numpy(second), tolerance)

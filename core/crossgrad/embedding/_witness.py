@@ -9,6 +9,7 @@ import numpy as np
 
 from .._kernel.arrays import NDArray, Portable, is_differentiable
 from .._kernel.errors import StateError
+from .._training.rounding import close_in_each_element
 
 _SAMPLES = 256
 WITNESS_SIZE = 32
@@ -28,8 +29,7 @@ def equal_to_rounding(first: NDArray, second: NDArray) -> bool:
     if first.tobytes() == second.tobytes():
         return True
     tolerance = 1e-4 if first.itemsize > 2 else 2e-2
-    first, second = first.astype(complex), second.astype(complex)
-    return np.allclose(first, second, rtol=0, atol=tolerance * _largest(first), equal_nan=True)
+    return close_in_each_element(first, second, tolerance)
 
 
 def witness_of(outputs: Sequence[NDArray], examples: tuple[int, ...] = ()) -> NDArray:
@@ -55,9 +55,7 @@ def require_same_pass(name: str, expected: NDArray, found: NDArray, *, is_coarse
     if expected.tobytes() == found.tobytes():
         return
     relative, absolute = (5e-2, 5e-2) if is_coarse else (1e-3, 1e-4)
-    if not np.allclose(
-        expected, found, rtol=0, atol=relative * _largest(expected) + absolute, equal_nan=True
-    ):
+    if not close_in_each_element(expected, found, relative, absolute):
         raise gave_another_output(name)
 
 
@@ -67,7 +65,3 @@ def gave_another_output(name: str) -> StateError:
         "output. Its input has changed, or it draws random numbers that its framework cannot "
         "replay. Take one gradient for each forward pass, or draw the numbers in the host."
     )
-
-
-def _largest(array: NDArray) -> float:
-    return np.abs(array[np.isfinite(array)]).max(initial=0)

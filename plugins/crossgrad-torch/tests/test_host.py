@@ -149,6 +149,17 @@ def test_a_retained_graph_replays_the_masks_and_moves_nothing():
     assert_close(*results)
 
 
+def test_a_huge_masked_value_does_not_hide_that_a_replay_differs():
+    rng, mask = np.random.default_rng(0), torch.full((8, 8), -1e9).triu(1)
+    layer = cg.embed(cg.wrap(lambda x: x * x * rng.random() + mask, framework="torch"), "torch")
+    x = torch.ones(8, 8, requires_grad=True)
+    output = layer(x).sum()
+    (slope,) = torch.autograd.grad(output, x, create_graph=True)
+    for again in (output, slope.sum()):
+        with pytest.raises(cg.StateError, match="gave another output"):
+            again.backward(retain_graph=True)
+
+
 def test_a_replay_that_differs_is_refused():
     rng = np.random.default_rng(0)
     noisy = cg.wrap(lambda x: x * rng.random(), framework="torch")

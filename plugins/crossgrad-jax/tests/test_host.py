@@ -138,7 +138,12 @@ def test_bad_arguments_are_named():
         f.train(f.params, f.state, 0, X)
     with pytest.raises(cg.ArgumentError, match="is in both `params` and `state`"):
         jax.grad(lambda params: f.train(params, f.params | f.state, jax.random.key(0), X)[0].sum())(f.params)
-    close(*(f.train(f.params, state, jax.random.key(0), X)[0] for state in (f.params | f.state, f.state)))
+    train = jax.jit(lambda params, state: f.train(params, state, jax.random.key(0), X)[0].sum())
+    close(train(f.params, f.params | f.state), train(f.params, f.state))
+    with pytest.raises(cg.ArgumentError, match="is in both `params` and `state`"):
+        jax.grad(train)(f.params, f.params | f.state)
+    given_twice = jax.grad(lambda params: train(params, params | f.state))(f.params)
+    jax.tree.map(close, given_twice, jax.grad(train)(f.params, f.state))
 
 
 def test_wide_outputs_are_never_narrowed_in_silence():

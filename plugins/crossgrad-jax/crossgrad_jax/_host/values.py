@@ -1,11 +1,13 @@
 """The dtypes and arrays in which JAX holds a guest's values."""
 
+import functools
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
 from crossgrad import ArgumentError, ArgumentTypeError, ConversionError, ShapeError
 from crossgrad.plugin import DType, Spec, convert, is_differentiable, type_name
@@ -59,6 +61,22 @@ def checked_variable(name: str, given: Any, spec: Spec) -> jax.Array:
     return value if value.dtype == spec.dtype else value.astype(jax_dtype(spec.dtype))
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _replacing(name: str, replaced: Any, value: Any) -> Any:
+    """Return `value`. A derivative by `replaced` alone raises, since it would be zeros."""
+    return value
+
+
+@functools.partial(_replacing.defjvp, symbolic_zeros=True)
+def _replacing_jvp(name: str, primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+    if isinstance(tangents[1], SymbolicZero):
+        raise ArgumentError(
+            f"the weight {name!r} is in both `params` and `state`. The one in `state` is used, so the other "
+            "would get no gradient. Leave it out of `state`."
+        )
+    return primals[1], tangents[1]
+
+
 def merged(parts: Iterable[Mapping[str, Any]], weights: Collection[str]) -> dict[str, Any]:
     """Return the weights and state that a call was given, in one dict."""
     given: dict[str, Any] = {}
@@ -68,14 +86,10 @@ def merged(parts: Iterable[Mapping[str, Any]], weights: Collection[str]) -> dict
                 f"expected a dict of arrays, not a {type_name(part)}. Call f(f.params, X), or "
                 "f.train(f.params, f.state, key, X)."
             )
-        # The later value counts, so a traced one that it replaces would get zeros for a gradient.
-        replaced = [name for name in part if name in weights and given.get(name) is not part[name]]
-        if twice := [name for name in replaced if isinstance(given.get(name), jax.core.Tracer)]:
-            raise ArgumentError(
-                f"the weight {twice[0]!r} is in both `params` and `state`, and only one of the two "
-                "could be used and get a gradient. Leave it out of `state`."
-            )
-        given.update(part)
+        earlier, given = given, given | dict(part)
+        for name in earlier.keys() & part.keys():
+            if name in weights and isinstance(earlier[name], jax.core.Tracer):
+                given[name] = _replacing(name, earlier[name], part[name])
     return given
 
 

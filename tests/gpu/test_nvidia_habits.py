@@ -174,6 +174,7 @@ cg.translate(on_gpu, "jax", X, train=False)
 
 
 @pytest.mark.needs("torch", "jax")
+@pytest.mark.slow
 def test_compare_and_translate_pass_with_the_settings_that_users_have(gpu):
     ours = ("NVIDIA_TF32_OVERRIDE", "JAX_DEFAULT_MATMUL_PRECISION")
     env = {name: value for name, value in os.environ.items() if name not in ours}

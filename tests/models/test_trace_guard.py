@@ -264,6 +264,7 @@ def results_of(model, X, is_training):
         for seed in range(seeds)
     ],
 )
+@pytest.mark.slow
 def test_auto_equals_eager_over_random_shapes_and_settings(framework, seed):
     with warnings.catch_warnings(action="error", category=cg.CrossgradWarning):  # it never gives up tracing
         traced = history(framework, "auto", seed)

@@ -114,6 +114,7 @@ WITHOUT_INTEGERS = [case for case in EDGES_AND_ARRAYS if not case.name.endswith(
 
 
 @each_of([case for case in WITHOUT_INTEGERS if not OPERATIONS[case.operation].is_elementwise])
+@pytest.mark.slow
 def test_open_shapes(case):
     check_with_open_shapes(case, jit_compile=False)
 

@@ -153,6 +153,21 @@ def test_a_gradient_penalty_runs_the_guest_twice_and_its_loss_holds_no_residuals
 
 
 @pytest.mark.needs("torch", "jax")
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_gradient_that_donates_its_residual_can_be_taken_twice(compile):
+    import jax
+    import torch
+
+    product = jax.jit(lambda slope, dy: slope * dy, donate_argnums=0)
+    square = jax.custom_vjp(lambda x: x * x)
+    square.defvjp(lambda x: (x * x, 2 * x), lambda slope, dy: (product(slope, dy),))
+    x = torch.tensor(X, requires_grad=True)
+    y = cg.embed(cg.wrap(lambda x: square(x), framework="jax", compile=compile), "torch")(x).sum()
+    for _ in range(2):
+        assert_allclose(torch.autograd.grad(y, x, retain_graph=True)[0], 2 * X, rtol=1e-6)
+
+
+@pytest.mark.needs("torch", "jax")
 def test_a_converters_reverse_is_called_once():
     import torch
 

@@ -109,7 +109,8 @@ class Residuals(NamedTuple):
 
     @property
     def is_reusable(self) -> bool:
-        return True
+        # Outside `jit`, a custom gradient may donate its residuals, which deletes them.
+        return self.trace.compiled
 
 
 def _cast(array: Any, source: Any, target: Any) -> Any:

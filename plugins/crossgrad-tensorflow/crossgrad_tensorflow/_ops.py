@@ -20,7 +20,7 @@ from ._compat.devices import CPU, device_name, tf_device
 from ._compat.scopes import global_seed_generator
 from ._compat.tensors import EagerTensor, quick_unary, static_shape
 from ._compat.variables import storage_of
-from ._handle.handle import GENERATOR_NAME
+from ._handle.generator import GENERATOR_NAME
 
 Tensor = Any
 Flat = list[Tensor]

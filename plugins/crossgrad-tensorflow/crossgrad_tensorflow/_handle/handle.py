@@ -26,13 +26,13 @@ from .._compat.copying import deep_copy
 from .._compat.devices import device_name, tf_device
 from .._compat.randomness import state_of
 from .._compat.variables import storage_of
+from .generator import new_generator
 from .parts import Parts, is_layer, is_loaded
 from .reach import REACH
 from .saved_draws import Redrawing, SeededDraws
 from .saved_model import MODE_NAMES, SavedCall
 from .stateful import StatefulFunction
 
-GENERATOR_NAME = "crossgrad"
 MAX_CACHED_TRACES = 32
 
 
@@ -99,8 +99,7 @@ class TensorFlowHandle(Handle):
         self.derivatives: BoundedCache[Any, Any] = BoundedCache(2 * MAX_CACHED_TRACES)
         self.guard = TraceGuard(REACH, self._python_parts, insists=compile is True)
         self.eager_modes: set[bool] = set()
-        with tf.init_scope():
-            self.generator = keras.random.SeedGenerator(seed, name=GENERATOR_NAME)
+        self.generator = new_generator(seed)
         self.redrawing: Redrawing = SeededDraws(self.generator)
         self.awaits_seed = False
         self.hides_draws = False

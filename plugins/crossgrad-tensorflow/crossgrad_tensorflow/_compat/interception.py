@@ -2,18 +2,20 @@
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from crossgrad.plugin import private_api
+from crossgrad.plugin import missing_api, private_api
 
 from .loaded import traces_of
 from .lookup import private_attribute
 
 _PURPOSE = "translate a model"
+_RECOMPUTING = "repeat the draws of a recomputed function"
 _STATEFUL = "tensorflow.python.ops.gen_random_ops"
 _STATELESS = "tensorflow.python.ops.gen_stateless_random_ops_v2"
 
@@ -84,6 +86,35 @@ def intercepting_seeding(handler: Handler) -> contextlib.AbstractContextManager[
     """Send each call of `tf.random.set_seed` to `handler(original, seed)`."""
     module = private_api(tf, "tensorflow.python.framework.random_seed", _PURPOSE)
     return intercepting(module, "set_random_seed", handler)
+
+
+@contextlib.contextmanager
+def intercepting_recomputation(replace: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Iterator[None]:
+    """Make each call of `tf.recompute_grad(function)` a call of `tf.recompute_grad(replace(function))`."""
+    module = private_api(tf, "tensorflow.python.ops.custom_gradient", _RECOMPUTING)
+    replacements: list[Callable[..., Any]] = []
+
+    def call(original: Callable[..., Any], decorated: Any, args: Any, kwargs: Any) -> Any:
+        if inspect.isfunction(decorated) and decorated.__code__ in _recompute_grad_constants():
+            function = inspect.getclosurevars(decorated).nonlocals.get("f")
+            if function is None:
+                raise missing_api(tf, "the argument f of tf.recompute_grad", _RECOMPUTING)
+            if not any(function is each for each in replacements):
+                replacements.append(replace(function))
+                return tf.recompute_grad(replacements[-1])(*args, **kwargs)
+        return original(decorated, args, kwargs)
+
+    with (
+        intercepting(module, "_eager_mode_decorator", call),
+        intercepting(module, "_graph_mode_decorator", call),
+    ):
+        yield
+
+
+@functools.cache
+def _recompute_grad_constants() -> tuple[object, ...]:
+    """Among these is the code of the function that `tf.recompute_grad` gives a custom gradient."""
+    return inspect.unwrap(tf.recompute_grad).__code__.co_consts
 
 
 def _function_class() -> Any:

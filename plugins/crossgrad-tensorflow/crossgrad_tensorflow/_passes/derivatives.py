@@ -20,6 +20,7 @@ from .._handle.handle import TensorFlowHandle
 from .._handle.losses import claim_penalties
 from .._handle.seeding import apply_pending_seed
 from .graphs import Graph
+from .precision import is_coarse
 from .tape import Recording, Request, dense
 from .unknown_lengths import refusing_unknown_lengths
 from .validity import trace_key
@@ -147,9 +148,8 @@ class _Evaluation:
             return self.derivative.apply(run, transforms, arrays)
 
     def checked(self, arrays: list[Any]) -> tuple[list[Any], Outcome]:
-        layers = self.handle.parts().layers.values()
-        is_coarse = any(layer.compute_dtype in ("float16", "bfloat16") for layer in layers)
-        return self.evaluate(_CheckedTapes(is_coarse=is_coarse or bool(self.request.precision)), arrays)
+        tapes = _CheckedTapes(is_coarse=is_coarse(self.handle.parts(), self.request.precision))
+        return self.evaluate(tapes, arrays)
 
     def run(self, arrays: list[Any]) -> tuple[list[Any], Outcome]:
         """The first call of a kind runs eagerly and is checked. Later ones are traced if they may be."""

@@ -21,6 +21,12 @@ def lowered(tree: Any, precision: Precision) -> Any:
     return map_arrays(lambda x: tf.cast(x, precision) if x.dtype == "float32" else x, tree)
 
 
+def is_coarse(parts: Parts, precision: Precision) -> bool:
+    """Return whether some of a pass is computed in 16 bits."""
+    layers = (*parts.layers.values(), *parts.keras2_layers)
+    return bool(precision) or any(layer.compute_dtype in ("float16", "bfloat16") for layer in layers)
+
+
 class _Inlining:
     """Runs the model's own `tf.function`s as plain Python. Their cached traces would keep one call's casts.
 

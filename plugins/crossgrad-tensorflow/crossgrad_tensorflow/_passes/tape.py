@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -19,7 +19,8 @@ from .._compat.variables import frozen_keras_storages
 from .._handle.handle import TensorFlowHandle
 from .._handle.losses import fresh_losses, own_loss
 from .._handle.parts import VARIABLE, Parts, is_layer
-from .precision import computing_in, lowered
+from .precision import computing_in, is_coarse, lowered
+from .recomputing import Surroundings, repeating_recomputed_calls
 
 # The gradients of the inputs, with None where there is none, and those of the weights by name.
 Gradients = tuple[list[Any], dict[str, Any]]
@@ -49,14 +50,39 @@ def _call(handle: TensorFlowHandle, inputs: Sequence[tf.Tensor], request: Reques
         return handle.stateful(params, args, kwargs, train=request.train)
     modes = {name: request.train for name, position in handle.mode_positions.items() if len(args) <= position}
     kwargs = {**modes, **kwargs}
-    model, parts = handle.saved_call or handle.native, handle.parts()
+    model = handle.saved_call or handle.native
+    if handle.parts().keras2_layers:
+        model = _without_autograph(model)
+    return model(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _running(handle: TensorFlowHandle, parts: Parts, precision: Precision) -> Iterator[None]:
+    """Set up the draws and casts with which the model's code runs."""
     with contextlib.ExitStack() as stack:
+        if precision:
+            stack.enter_context(computing_in(precision, parts))
         if parts.saved_models:
             stack.enter_context(handle.redrawing.active())
         if parts.keras2_layers:
             stack.enter_context(keras2.running(parts.drawers))
-            model = _without_autograph(model)
-        return model(*args, **kwargs)
+        yield
+
+
+def _recomputing(
+    handle: TensorFlowHandle, parts: Parts, precision: Precision
+) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def enter() -> Iterator[None]:
+        with (
+            outside_callers_scopes(handle.generator),
+            fresh_losses(handle, parts),
+            _running(handle, parts, precision),
+        ):
+            yield
+
+    generators = [handle.generator, *parts.generators.values()]
+    return repeating_recomputed_calls(generators, Surroundings(enter, lambda: is_coarse(parts, precision)))
 
 
 def _without_autograph(model: Callable[..., Any]) -> Callable[..., Any]:
@@ -84,7 +110,14 @@ class Recording:
 
     loss: tf.Tensor | None = None
 
-    def __init__(self, handle: TensorFlowHandle, inputs: Sequence[tf.Tensor], request: Request) -> None:
+    def __init__(
+        self,
+        handle: TensorFlowHandle,
+        inputs: Sequence[tf.Tensor],
+        request: Request,
+        *,
+        is_translated: bool = False,
+    ) -> None:
         wanted, parts = request.wanted, handle.parts()
         # While tracing, gradients are asked for once for each set of outputs that gets one.
         self.tape = tf.GradientTape(persistent=not tf.executing_eagerly())
@@ -96,11 +129,10 @@ class Recording:
                 self.inputs = [x if flag else None for x, flag in zip(inputs, wanted.inputs, strict=True)]
                 self.watched_inputs = [x for x in self.inputs if x is not None]
                 self.tape.watch([*self.watched_inputs, *parts.trained.values()])
-            casting = (
-                computing_in(request.precision, parts) if request.precision else contextlib.nullcontext()
-            )
+            if not is_translated:  # a translation recomputes nothing
+                stack.enter_context(_recomputing(handle, parts, request.precision))
             try:
-                with casting:
+                with _running(handle, parts, request.precision):
                     arrays, self.structure = flatten(_call(handle, inputs, request))
             finally:
                 parts = handle.parts()

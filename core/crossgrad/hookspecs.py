@@ -118,7 +118,7 @@ def forward(
 
 @_hookspec
 def backward(
-    handle: Handle, residuals: Any, grads: list[Any], loss_scale: float
+    handle: Handle, residuals: Any, grads: list[Any], loss_scale: float, inputs_only: bool
 ) -> tuple[list[Any], dict[str, Any]] | None:
     """Return the gradients of the inputs, as a list, and of the weights, by name.
 
@@ -135,6 +135,7 @@ def backward(
         loss_scale: The factor that `grads` carry. A loss that the layer adds itself, such as a
             regularizer, must be multiplied by it. It may be 0. Take this argument only if there can
             be such a loss, and then also implement `own_loss`. See `counts_now`.
+        inputs_only: True if the weights' gradients will not be used this time, so they may be left out.
     """
 
 

@@ -253,3 +253,42 @@ def test_a_write_that_only_a_replay_makes_is_undone():
     for _ in range(3):
         assert_allclose(torch.autograd.grad(y, x, retain_graph=True)[0], 2 * X)
     assert_allclose(native.w.numpy(), 1)
+
+
+@pytest.mark.parametrize("guest", [needing("jax"), needing("tensorflow")])
+@pytest.mark.needs("torch")
+def test_gradients_for_the_input_alone_and_for_the_weights_may_alternate(guest):
+    import torch
+
+    model, runs = counting_guest(guest)
+    layer, x = cg.embed(model, "torch"), torch.tensor(X, requires_grad=True)
+    y = layer(x)
+    for dy in DYS:
+        inner = dy * (1 - np.tanh(X @ W) ** 2)
+        (slope,) = torch.autograd.grad(y, x, torch.tensor(dy), create_graph=True)
+        assert_allclose(slope.detach(), inner @ W.T, atol=1e-5)
+        (of_weight,) = torch.autograd.grad(y, layer.w, torch.tensor(dy), create_graph=True)
+        assert_allclose(of_weight.detach(), X.T @ inner, atol=1e-5)
+    assert len(runs) == 1
+
+
+@pytest.mark.parametrize("host", [needing("torch"), needing("jax")])
+@pytest.mark.needs("torch")
+def test_the_slope_of_a_penalty_does_not_compute_the_weights_gradients(host):
+    import torch
+
+    native, seen = torch.nn.Linear(3, 2), []
+    native.weight.register_hook(seen.append)
+    layer = cg.embed(native, host)
+    if host == "torch":
+        x = torch.tensor(X, requires_grad=True)
+        slope = torch.autograd.grad(layer(x).sum(), x, create_graph=True)[0].detach()
+    else:
+        import jax
+
+        def slope_of(params):
+            return jax.grad(lambda x: layer(params, x).sum())(X)
+
+        slope, _ = jax.vjp(slope_of, layer.params)
+    assert_allclose(slope, [native.weight.detach().sum(0)] * 4, atol=1e-6)
+    assert not seen

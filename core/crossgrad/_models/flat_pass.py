@@ -47,11 +47,12 @@ class FlatPass:
     ) -> None:
         self._layers = model.layers
         self._wanted_inputs = wanted.inputs if wanted else ()
+        self._wants_weights = wanted is not None and wanted.weights
         self._input_structure = flatten(X)[1] if any(self._wanted_inputs) else None
         self.run = Pass(
             train=train,
             record=wanted is not None,
-            weight_grads=wanted is not None and wanted.weights,
+            weight_grads=self._wants_weights,
             input_grads=any(self._wanted_inputs),
             use_scalers=False,
         )
@@ -81,14 +82,21 @@ class FlatPass:
 
     @delays_interrupts
     def backward(
-        self, grads: Sequence[Any], loss_scale: float = 1.0, *, keep_residuals: bool = False
+        self,
+        grads: Sequence[Any],
+        loss_scale: float = 1.0,
+        *,
+        keep_residuals: bool = False,
+        inputs_only: bool = False,
     ) -> tuple[list[Any], ByLayer[Any]]:
         """Take a gradient or None for each output. Return the same for each input, and the weights'.
 
-        With `keep_residuals`, which needs `run.is_repeatable`, it may be called again.
+        With `keep_residuals`, which needs `run.is_repeatable`, it may be called again. With `inputs_only`,
+        any of the weights' gradients may be missing.
         """
         assert self._backward is not None
         self.run.loss_scale, self.run.keeps_residuals = loss_scale, keep_residuals
+        self.run.weight_grads = self._wants_weights and not inputs_only
         dX = self._backward(self.output_structure.mirror(grads))
         input_grads = [None] * len(self._wanted_inputs)
         if self._input_structure is not None:

@@ -119,7 +119,7 @@ def run_layer(layer: WrappedLayer, X: Any, run: Pass, prefix: str) -> tuple[Any,
                 grads = [None if grad is None else scaled(grad, scale) for grad in grads]
             with layer.lock:
                 kept = unused_residuals[0] if run.keeps_residuals else unused_residuals.pop()
-                found = _call_backward(layer, kept, grads, scale, inference_state)
+                found = _call_backward(layer, (kept, grads, scale, not run.weight_grads), inference_state)
             input_grads, weight_grads = _unscale(layer, *found, scale, run) if scaler else found
         except Exception as error:
             raise with_context(error, f"backprop failed in {layer.label(prefix)}") from error
@@ -144,15 +144,15 @@ def _enter_layer(layer: WrappedLayer, run: Pass, prefix: str) -> bool:
 
 
 def _call_backward(
-    layer: WrappedLayer, residuals: Any, grads: list[Any], scale: float, inference_state: Snapshot | None
+    layer: WrappedLayer, arguments: tuple[Any, list[Any], float, bool], inference_state: Snapshot | None
 ) -> tuple[list[Any], dict[str, Any]]:
     if inference_state is None:
-        return layer.hooks.backward(layer.handle, residuals, grads, scale)
+        return layer.hooks.backward(layer.handle, *arguments)
     # In inference mode a backward pass reads the running statistics, which may have moved since the forward.
     current_state = Snapshot.of_state(layer)
     try:
         inference_state.restore_what_fits()
-        return layer.hooks.backward(layer.handle, residuals, grads, scale)
+        return layer.hooks.backward(layer.handle, *arguments)
     finally:
         current_state.restore_what_fits()
 

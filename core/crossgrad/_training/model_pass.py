@@ -24,7 +24,7 @@ class Pass:
     Args:
         train: Training mode.
         record: Whether a backward pass may follow.
-        weight_grads: Whether it must give the weights' gradients.
+        weight_grads: Whether it must give the weights' gradients. A backward pass may turn that off.
         input_grads: Whether it must give those of the model's input. A combinator then sets it for each of
             its layers in turn.
         use_scalers: Whether gradient scalers apply. Under `embed` the host does the scaling.

@@ -196,6 +196,7 @@ class Call:
         values: Mapping[str, Any] | None = None,
         *,
         will_repeat: bool = False,
+        inputs_only: bool = False,
     ) -> Gradients:
         """Return the inputs' gradients, as a list with None for those that have none, and the weights'.
 
@@ -206,6 +207,7 @@ class Call:
             inputs: The forward pass's, for a replay.
             values: The forward pass's weights and state, for a replay after they have changed.
             will_repeat: Whether another backward pass is likely, so that residuals are worth keeping.
+            inputs_only: Whether to leave out the weights' gradients, which saves a guest about half the work.
         """
         recorded = self._take_residuals()
         if not self.is_differentiated:
@@ -214,16 +216,16 @@ class Call:
             if values is None:
                 self._require_weights_back()
         elif recorded:
-            gradients = self._gradients_of(recorded, grads, will_repeat=will_repeat)
+            gradients = self._gradients_of(recorded, grads, will_repeat=will_repeat, inputs_only=inputs_only)
             self.guest.publish_state()  # some frameworks move their statistics only now
             return gradients
         if values is None:
             with self._on_copies(None):
-                return self._replay(grads, inputs)
+                return self._replay(grads, inputs, inputs_only=inputs_only)
         given = by_layer(self._layers, values)
         variables_then = {layer: own | self._variables_before.get(layer, {}) for layer, own in given.items()}
         with self._layers.keeping_variables(variables_then):
-            return self._replay(grads, inputs)
+            return self._replay(grads, inputs, inputs_only=inputs_only)
 
     def _take_residuals(self) -> FlatPass | None:
         """Count a backward pass. It has the residuals to itself, and leaves none behind if it fails."""
@@ -281,25 +283,27 @@ class Call:
             with Loan(layers, lent, all_weights=True).active():
                 yield
 
-    def _replay(self, grads: Sequence[Any], inputs: Sequence[Any]) -> Gradients:
+    def _replay(self, grads: Sequence[Any], inputs: Sequence[Any], *, inputs_only: bool) -> Gradients:
         with self._with_first_draws():
             flat_pass, outputs = self._forward(inputs, self.wanted)
             expected = self._output_samples
             if expected is not None and not all(map(equal_to_rounding, expected, samples_of(outputs))):
                 raise gave_another_output(self.guest.name)
-            return self._gradients_of(flat_pass, grads)
+            return self._gradients_of(flat_pass, grads, will_repeat=False, inputs_only=inputs_only)
 
     def _gradients_of(
-        self, flat_pass: FlatPass, grads: Sequence[Any], *, will_repeat: bool = False
+        self, flat_pass: FlatPass, grads: Sequence[Any], *, will_repeat: bool, inputs_only: bool
     ) -> Gradients:
         grads, loss_factor = self.guest.own_losses.split_grads(grads, train=self.train)
         keeps = will_repeat and flat_pass.run.is_repeatable
-        input_grads, weight_grads = flat_pass.backward(grads, loss_factor, keep_residuals=keeps)
+        input_grads, weight_grads = flat_pass.backward(
+            grads, loss_factor, keep_residuals=keeps, inputs_only=inputs_only
+        )
         if keeps:
             self._recorded = flat_pass
         self._require_weights_as_embedded(weight_grads)
         exported = [None if grad is None else export([grad])[0] for grad in input_grads]
-        return exported, export_named(self._layers.with_full_names(weight_grads))
+        return exported, {} if inputs_only else export_named(self._layers.with_full_names(weight_grads))
 
     def _require_weights_as_embedded(self, grads: ByLayer[Any]) -> None:
         """The host has one variable for each weight that there was, and cannot train any other."""

@@ -77,17 +77,20 @@ class PureCall(Call):
         values: Mapping[str, Any] | None = None,
         *,
         will_repeat: bool = False,
+        inputs_only: bool = False,
     ) -> Gradients:
         recorded = self._take_residuals()
         loan, self._loan = self._loan, None
         if recorded and loan:
             with loan.active():
-                gradients = self._gradients_of(recorded, grads, will_repeat=will_repeat)
+                gradients = self._gradients_of(
+                    recorded, grads, will_repeat=will_repeat, inputs_only=inputs_only
+                )
             if self._recorded and loan.keeps_residuals:
                 self._loan = loan
             return gradients
         with self._on_copies(values):
-            return self._replay(grads, inputs)
+            return self._replay(grads, inputs, inputs_only=inputs_only)
 
     @contextlib.contextmanager
     def _on_copies(self, values: Mapping[str, Any] | None) -> Iterator[None]:

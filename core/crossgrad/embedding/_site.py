@@ -200,8 +200,9 @@ class Site:
         seed: int | None = None,
         *,
         on_devices: bool = False,
+        inputs_only: bool = False,
     ) -> tuple[list[Any], dict[str, Any]]:
-        """Return the gradients, as `Call.backward` does. The other arguments are as for `forward`."""
+        """Return the gradients, as `Call.backward` does. The other arguments are as for that or `forward`."""
         with self.guest.lock:
             call = self._waiting.pop(token, None)
             if call is not None:
@@ -210,7 +211,9 @@ class Site:
                 self._finished[token] = call
             call = self.call_for(token, seed)
             will_repeat = call.backward_count + 1 < self._most_backward_passes
-            of_inputs, of_weights = call.backward(grads, inputs, values, will_repeat=will_repeat)
+            of_inputs, of_weights = call.backward(
+                grads, inputs, values, will_repeat=will_repeat, inputs_only=inputs_only
+            )
             self._most_backward_passes = max(self._most_backward_passes, call.backward_count)
         checked = [
             None if grad is None else self.guest.check_gradient(grad, tuple(x.shape))

@@ -44,10 +44,10 @@ class Direct:
         return outputs, residuals
 
     def backward(
-        self, residuals: Any, *grads: NDArray | None, loss_scale: float = 1.0
+        self, residuals: Any, *grads: NDArray | None, loss_scale: float = 1.0, inputs_only: bool = False
     ) -> tuple[list[Any], dict[str, Any]]:
         own = [None if grad is None else self.own(grad) for grad in grads]
-        return self.hooks.backward(self.handle, residuals, own, loss_scale)
+        return self.hooks.backward(self.handle, residuals, own, loss_scale, inputs_only)
 
     def gradients(
         self, X: Any, *grads: NDArray | None, wanted: Wanted | None = None, loss_scale: float = 1.0

@@ -182,9 +182,11 @@ def _check_graph(outputs: list[Any], own: list[Any]) -> None:
 
 @hookimpl
 def backward(
-    handle: TorchHandle, residuals: Residuals, grads: list[torch.Tensor | None]
+    handle: TorchHandle, residuals: Residuals, grads: list[torch.Tensor | None], inputs_only: bool
 ) -> tuple[list[Any], dict[str, Any]]:
-    _, _, _, train = residuals
+    outputs, leaves, _, train = residuals
+    if inputs_only:
+        residuals = (outputs, leaves, {}, train)
     # Activation checkpointing runs parts of the model again, which must be in the same mode.
     restore_flags = handle.last_parts.set_mode(train)
     try:

@@ -73,6 +73,7 @@ RESIZE_CHECK = ("resizing_keeps_weights_and_optimizer_state", "output", 5)
 NORM_CHECK = "the_gradient_norm_is_wide_and_shows_overflow"
 TIED = "a_tied_weight_gets_one_update_from_the_summed_gradient"
 FLOAT64 = "float64_weights_keep_their_digits"
+INPUTS_ONLY = "a_backward_pass_for_the_inputs_alone_leaves_later_ones_whole"
 REUSE = "reusable_residuals_serve_twice"
 RESEED_CHECK = "reseeding_decides_the_masks_and_can_be_undone"
 
@@ -273,6 +274,10 @@ BACKWARD = [
           REUSE, "backward must leave residuals whole"),
     Fault("forgets the weights of reusable residuals", *before(RETURN, "weights.clear()"),
           REUSE, "backward must leave residuals whole"),
+    Fault("takes `inputs_only` for good", "        weights = {}\n", "        weights.clear()\n",
+          INPUTS_ONLY, "`inputs_only` must hold for one backward alone"),
+    Fault("takes `inputs_only` for weights only", "        weights = {}\n", "        inputs = [None]\n",
+          INPUTS_ONLY, "backward must give the inputs' gradients with `inputs_only`"),
     Fault("adds up the gradients of reusable residuals", RETURN,
           "    sums = vars(outputs[0]).setdefault('sums', {})\n"
           "    sums |= {name: grad + sums.get(name, 0) for name, grad in weight_grads.items()}\n"

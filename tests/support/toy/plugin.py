@@ -272,11 +272,13 @@ def own_loss(residuals):
 
 
 @hookimpl
-def backward(handle, residuals, grads, loss_scale):
+def backward(handle, residuals, grads, loss_scale, inputs_only):
     outputs, inputs, weights, loss = residuals
     seeded = [(y, dy.conj()) for y, dy in zip(outputs, grads, strict=True) if dy is not None]
     if loss is not None:
         seeded.append((loss, Tensor(np.float32(loss_scale))))
+    if inputs_only:
+        weights = {}
     found = [grad and Tensor(grad.data.conj()) for grad in gradients(seeded, [*inputs, *weights.values()])]
     input_grads, weight_grads = found[: len(inputs)], dict(zip(weights, found[len(inputs) :], strict=True))
     return input_grads, {name: grad for name, grad in weight_grads.items() if grad is not None}

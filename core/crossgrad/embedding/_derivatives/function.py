@@ -160,8 +160,8 @@ class GuestFunction:
         (step,) = steps
         assert isinstance(step, Reverse)
         count = len(arrays) - len(step.targets)
-        found = self._origin.gradients(arrays[:count], dict(zip(step.targets, arrays[count:], strict=True)))
-        return [found[source] for source in step.sources]
+        grads = dict(zip(step.targets, arrays[count:], strict=True))
+        return self._origin.gradients(arrays[:count], grads, step.sources)
 
 
 def _needs_only_passes(steps: Sequence[Step]) -> bool:

@@ -14,7 +14,7 @@ from ..._kernel.errors import NotSupportedError
 from ..._kernel.tree import Structure
 from ..._training.derivative import Derivative, Mapped, Outcome, Reverse, Step, mapped_axes
 from ..._training.snapshots import RandomSnapshot, differing
-from .._call import Call
+from .._call import Call, Gradients
 from .._guest import Guest
 from .._site import NO_TOKEN, Site
 from .._values import by_layer
@@ -57,9 +57,20 @@ class Origin(abc.ABC):
     def release(self) -> None:  # noqa: B027
         """Free the residuals. A site decides that by itself."""
 
+    def gradients(
+        self, operands: Sequence[Portable], grads: Mapping[int, Portable], sources: Sequence[int]
+    ) -> list[Any]:
+        """Return a gradient or None for each operand in `sources`, given those of some outputs."""
+        inputs_only = all(source < self._input_count for source in sources)
+        of_inputs, of_weights = self._backward(operands, grads, inputs_only=inputs_only)
+        found = [*of_inputs, *map(of_weights.get, self._names)]
+        return [found[source] for source in sources]
+
     @abc.abstractmethod
-    def gradients(self, operands: Sequence[Portable], grads: Mapping[int, Portable]) -> list[Any]:
-        """Return a gradient or None for each input and variable, given those of some outputs."""
+    def _backward(
+        self, operands: Sequence[Portable], grads: Mapping[int, Portable], *, inputs_only: bool
+    ) -> Gradients:
+        """Run the ordinary backward pass."""
 
     @abc.abstractmethod
     def derive(self, steps: tuple[Step, ...], arrays: Sequence[NDArray]) -> Results:
@@ -80,10 +91,6 @@ class Origin(abc.ABC):
             coarse = is_coarse(self.guest.layers.prefixes, outcome.outputs)
             require_same_pass(self.guest.name, expected, witness_of(outcome.outputs), is_coarse=coarse)
 
-    def _in_order(self, found: tuple[list[Any], dict[str, Any]]) -> list[Any]:
-        of_inputs, of_weights = found
-        return [*of_inputs, *map(of_weights.get, self._names)]
-
 
 class CallOrigin(Origin):
     """A pass that an eager host has run. With `live`, it uses the model's variables and not the operands."""
@@ -102,10 +109,12 @@ class CallOrigin(Origin):
     def _values(self, arrays: Sequence[Portable]) -> dict[str, Portable] | None:
         return None if self._live else dict(zip(self._names, arrays[self._input_count :], strict=False))
 
-    def gradients(self, operands: Sequence[Portable], grads: Mapping[int, Portable]) -> list[Any]:
+    def _backward(
+        self, operands: Sequence[Portable], grads: Mapping[int, Portable], *, inputs_only: bool
+    ) -> Gradients:
         dY = [grads.get(position) for position, _ in enumerate(self._call.output_structure.paths())]
-        inputs = operands[: self._input_count]
-        return self._in_order(self._call.backward(dY, inputs, self._values(operands), will_repeat=True))
+        inputs, values = operands[: self._input_count], self._values(operands)
+        return self._call.backward(dY, inputs, values, will_repeat=True, inputs_only=inputs_only)
 
     def derive(self, steps: tuple[Step, ...], arrays: Sequence[NDArray]) -> Results:
         derivative = self._derivative(steps)
@@ -139,11 +148,15 @@ class SiteOrigin(Origin):
         site.drew_foreign_numbers |= drew_before  # in a loop, any example counts
         return [*outputs, *variables.values(), receipt]
 
-    def gradients(self, operands: Sequence[Portable], grads: Mapping[int, Portable]) -> list[Any]:
+    def _backward(
+        self, operands: Sequence[Portable], grads: Mapping[int, Portable], *, inputs_only: bool
+    ) -> Gradients:
         given = {position: as_operand(grad, self.guest.layers) for position, grad in grads.items()}
         dY = [given.get(position) for position, _ in enumerate(self._site.output_structure.paths())]
         token = int(on_cpu(operands[-1]).flat[0])
-        return self._in_order(self._site.backward(token, dY, *self._unpack(operands), on_devices=True))
+        return self._site.backward(
+            token, dY, *self._unpack(operands), on_devices=True, inputs_only=inputs_only
+        )
 
     def derive(self, steps: tuple[Step, ...], arrays: Sequence[NDArray]) -> Results:
         derivative = self._derivative(steps)

@@ -153,9 +153,9 @@ def derive(
 
 
 @hookimpl
-def backward(handle: JaxHandle, residuals: Residuals, grads: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+def backward(residuals: Residuals, grads: list[Any], inputs_only: bool) -> tuple[list[Any], dict[str, Any]]:
     with outside_traces():
-        found = run_backward(residuals, grads)
+        found = run_backward(residuals, grads, inputs_only=inputs_only)
     input_grads = [found.pop(index, None) for index in range(residuals.n_inputs)]
     return input_grads, found
 

@@ -77,7 +77,7 @@ class Trace:
         self.draws: bool | None = None
         self.draws_in_ops = False
         self.is_reusable = True
-        self.transposes: dict[tuple[int, ...], Callable[..., Any]] = {}
+        self.transposes: dict[tuple[tuple[int, ...], bool], Callable[..., Any]] = {}
 
 
 @jax.tree_util.register_static
@@ -287,9 +287,11 @@ def _transpose(
     sources: list[str | int],
     types: list[jax.ShapeDtypeStruct],
     given: tuple[int, ...],
-    joins: bool,
     arrays: list[Any],
     grads: list[Any],
+    *,
+    joins: bool,
+    inputs_only: bool,
 ) -> tuple[_Reached, list[Any]]:
     """Pull the gradients of the outputs at the positions `given` back to the sources that they reach."""
     residuals = [arrays[index] if row is None else arrays[index][row] for index, row in origins]
@@ -300,6 +302,8 @@ def _transpose(
         return [outputs[index] for index in given]
 
     used = used_inputs(jax.make_jaxpr(selected)(*types).jaxpr)
+    if inputs_only:  # `jit` then drops the work for the others
+        used = [is_used and isinstance(source, int) for source, is_used in zip(sources, used, strict=True)]
     found = jax.linear_transpose(selected, *types)([conjugate(grad) for grad in grads])
     reached, found = list(compress(sources, used)), list(map(conjugate, compress(found, used)))
     n_joinable = sum(isinstance(source, str) for source in reached) if joins else 0  # the weights come first
@@ -318,7 +322,7 @@ def derivative_results(trace: Trace, packed: Any) -> list[Any]:
     return [found.get(position) for position in range(trace.result_count)]
 
 
-def run_backward(residuals: Residuals, grads: Sequence[Any]) -> dict[Any, Any]:
+def run_backward(residuals: Residuals, grads: Sequence[Any], *, inputs_only: bool) -> dict[Any, Any]:
     """Return the gradients of the weights, by name, and of the inputs, by position."""
     trace = residuals.trace
     if not trace.sources:
@@ -326,14 +330,15 @@ def run_backward(residuals: Residuals, grads: Sequence[Any]) -> dict[Any, Any]:
     given = tuple([index for index, output in enumerate(trace.differentiable) if grads[output] is not None])
     if not given:
         return {}
-    transpose = trace.transposes.get(given)
+    transpose = trace.transposes.get((given, inputs_only))
     if transpose is None:
+        traced = trace.linear, trace.origins, trace.sources, trace.source_types
         transpose = functools.partial(
-            _transpose, trace.linear, trace.origins, trace.sources, trace.source_types, given, trace.compiled
+            _transpose, *traced, given, joins=trace.compiled, inputs_only=inputs_only
         )
         if trace.compiled:
             transpose = _jit(transpose, trace.precision)
-        trace.transposes[given] = transpose
+        trace.transposes[given, inputs_only] = transpose
     reached, found = transpose(residuals.arrays, [grads[trace.differentiable[index]] for index in given])
     wait_for(found, trace)
     return reached.gradients(found)

@@ -76,13 +76,17 @@ def forward(
 
 
 @hookimpl
-def backward(residuals: _Residuals, grads: list[Any], loss_scale: float) -> tuple[list[Any], dict[str, Any]]:
+def backward(
+    residuals: _Residuals, grads: list[Any], loss_scale: float, inputs_only: bool
+) -> tuple[list[Any], dict[str, Any]]:
     function, loss = residuals.function, residuals.loss
     grads = grads + [None] * residuals.n_assigned
     if loss is not None:
         with backend().eagerly():
             grads.append(keras.ops.ones_like(loss) * loss_scale if loss_scale else None)
-    of_inputs, of_weights = HOOKS.backward(function.handle, residuals.backends, grads, loss_scale)
+    of_inputs, of_weights = HOOKS.backward(
+        function.handle, residuals.backends, grads, loss_scale, inputs_only
+    )
     return of_inputs[len(function.call.untrained) :], of_weights
 
 

@@ -5,7 +5,7 @@ import textwrap
 import warnings
 from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -44,8 +44,22 @@ def warn_of_fallback(what: str, reason: str | Exception) -> None:
     )
 
 
+class _Part(NamedTuple):
+    """Which part of the backward pass a graph holds.
+
+    Attributes:
+        given: For each output, whether it has a gradient.
+        with_loss: Whether the model's own loss counts.
+        inputs_only: Whether the weights are left out.
+    """
+
+    given: tuple[bool, ...]
+    with_loss: bool
+    inputs_only: bool
+
+
 class _BackwardGraph:
-    """The backward pass from the outputs that `given` flags. It captures tensors of the forward graph.
+    """A backward pass as a graph. It captures tensors of the forward graph.
 
     Attributes:
         names: The weights that get a gradient.
@@ -53,17 +67,18 @@ class _BackwardGraph:
         can_run: Whether the forward pass keeps all the tensors that this graph reads. `link` sets it.
     """
 
-    def __init__(self, recording: Recording, given: Sequence[bool], device: str, *, with_loss: bool) -> None:
+    def __init__(self, recording: Recording, part: _Part, device: str) -> None:
+        given, self.takes_scale, inputs_only = part
+
         def backward(*arguments: tf.Tensor) -> list[tf.Tensor]:
             rest = iter(arguments)
             grads = [next(rest) if flag else None for flag in given]
-            of_inputs, of_weights = recording.backward(grads, loss_scale=next(rest, None))
+            of_inputs, of_weights = recording.backward(grads, next(rest, None), inputs_only=inputs_only)
             self.reaches = [grad is not None for grad in of_inputs]
             self.names = list(of_weights)
             return [*of_weights.values(), *compress(of_inputs, self.reaches)]
 
         specs = [tf.TensorSpec(y.shape, y.dtype) for y in compress(recording.outputs, given)]
-        self.takes_scale = with_loss
         if self.takes_scale:
             specs.append(tf.TensorSpec((), tf.float64))
         self.graph = Graph(backward, specs, device)
@@ -109,8 +124,7 @@ class Trace:
     Attributes:
         kept: The forward graph's tensors whose values a call keeps: its results, and then its arguments.
         full_backward: The backward graph from all the differentiable outputs, or None if none is wanted.
-        backwards: The backward graphs, by the flags of the outputs that are given a gradient, and by
-            whether the model's own loss counts.
+        backwards: All the backward graphs so far.
     """
 
     def __init__(self, handle: TensorFlowHandle, specs: list[tf.TensorSpec], request: Request) -> None:
@@ -123,8 +137,8 @@ class Trace:
             recording = Recording(handle, inputs, request)
             returned, backward = list(recording.outputs), None
             if request.wanted is not None:
-                given, has_loss = list(map(is_differentiable, returned)), recording.loss is not None
-                backward = _BackwardGraph(recording, given, self.device, with_loss=has_loss)
+                given, has_loss = tuple(map(is_differentiable, returned)), recording.loss is not None
+                backward = _BackwardGraph(recording, _Part(given, has_loss, inputs_only=False), self.device)
                 if has_loss:
                     returned.append(recording.loss)
                 # The caller already has the values of the graph's parameters, so they need not be returned.
@@ -142,12 +156,12 @@ class Trace:
         self.kept = [*returned, *self.graph.parameters]
         self.differentiable = tuple(map(is_differentiable, self.recording.outputs))
         self.has_loss = self.recording.loss is not None
-        self.backwards: dict[tuple[tuple[bool, ...], bool], _BackwardGraph] = {}
+        self.backwards: dict[_Part, _BackwardGraph] = {}
         if self.full_backward is not None:
             self.full_backward.link(self.kept)
             if not self.full_backward.can_run:
                 raise ValueError("its gradient reads tensors of another graph")
-            self.backwards[self.differentiable, self.has_loss] = self.full_backward
+            self.backwards[_Part(self.differentiable, self.has_loss, inputs_only=False)] = self.full_backward
         handle.hides_draws |= hides_draws(self.graph.concrete.graph)
 
     def forward(self, inputs: list[tf.Tensor]) -> tuple[list[tf.Tensor], Structure, "Residuals"]:
@@ -156,16 +170,19 @@ class Trace:
         outputs = returned[: len(self.differentiable)]
         return outputs, self.recording.structure, Residuals(self, returned + arguments)
 
-    def backward(self, kept: list[tf.Tensor], grads: list[tf.Tensor | None], loss_scale: float) -> Gradients:
+    def backward(
+        self, kept: list[tf.Tensor], grads: list[tf.Tensor | None], loss_scale: float, *, inputs_only: bool
+    ) -> Gradients:
         given = tuple([grad is not None for grad in grads])
         # A loss that does not count is left out, since zero times an infinite gradient is not zero.
         with_loss = self.has_loss and loss_scale != 0
-        if (given, with_loss) not in self.backwards:
+        part = _Part(given, with_loss, inputs_only and bool(self.recording.weights))
+        if part not in self.backwards:
             with self.graph.concrete.graph.as_default():
-                partial = _BackwardGraph(self.recording, given, self.device, with_loss=with_loss)
+                partial = _BackwardGraph(self.recording, part, self.device)
             partial.link(self.kept)
-            self.backwards[given, with_loss] = partial
-        backward = self.backwards[given, with_loss]
+            self.backwards[part] = partial
+        backward = self.backwards[part]
         if backward.can_run:
             return backward(kept, list(compress(grads, given)), loss_scale)
 
@@ -201,5 +218,5 @@ class Residuals:
     def loss(self) -> tf.Tensor | None:
         return self.kept[len(self.trace.differentiable)] if self.trace.has_loss else None
 
-    def backward(self, grads: list[tf.Tensor | None], loss_scale: float) -> Gradients:
-        return self.trace.backward(self.kept, grads, loss_scale)
+    def backward(self, grads: list[tf.Tensor | None], loss_scale: float, *, inputs_only: bool) -> Gradients:
+        return self.trace.backward(self.kept, grads, loss_scale, inputs_only=inputs_only)

@@ -41,11 +41,13 @@ def backward(
     residuals: Recording | Residuals,
     grads: list[tf.Tensor | None],
     loss_scale: float,
+    inputs_only: bool,
 ) -> Gradients:
     if not isinstance(residuals, Recording):
-        return residuals.backward(grads, loss_scale)
+        return residuals.backward(grads, loss_scale, inputs_only=inputs_only)
     with tf.init_scope(), tf.device(tf_device(handle.placement().device)):
-        return residuals.backward(grads, tf.constant(loss_scale, tf.float64) if loss_scale else None)
+        scale = tf.constant(loss_scale, tf.float64) if loss_scale else None
+        return residuals.backward(grads, scale, inputs_only=inputs_only)
 
 
 @hookimpl

@@ -143,23 +143,22 @@ class Recording:
                 self.loss = own_loss(handle, parts, request.counted)
                 _warn_of_strays(handle, parts, self.tape.watched_variables())
 
-    def backward(self, grads: Sequence[tf.Tensor | None], loss_scale: Any) -> Gradients:
+    def backward(self, grads: Sequence[tf.Tensor | None], loss_scale: Any, *, inputs_only: bool) -> Gradients:
         """With a `loss_scale` of None, the model's own loss is left out."""
         targets = [y for y, grad in zip(self.outputs, grads, strict=True) if grad is not None]
         target_grads = [grad for grad in grads if grad is not None]
         if self.loss is not None and loss_scale is not None:
             targets.append(self.loss)
             target_grads.append(tf.cast(loss_scale, self.loss.dtype))
-        sources = [*self.weights.values(), *self.watched_inputs]
+        weights = {} if inputs_only else self.weights
+        sources = [*weights.values(), *self.watched_inputs]
         if not targets or not sources:
             return [None] * len(self.inputs), {}
         with tapes_running():  # a custom gradient may use a tape of its own
             found = self.tape.gradient(targets, sources, output_gradients=target_grads)
         tensors = [None if grad is None else dense(grad) for grad in found]
-        of_weights = {
-            name: grad for name, grad in zip(self.weights, tensors, strict=False) if grad is not None
-        }
-        rest = iter(tensors[len(self.weights) :])
+        of_weights = {name: grad for name, grad in zip(weights, tensors, strict=False) if grad is not None}
+        rest = iter(tensors[len(weights) :])
         of_inputs = [None if x is None else next(rest) for x in self.inputs]
         return of_inputs, of_weights
 

@@ -172,7 +172,7 @@ def is_on_one_gpu(array: Any) -> bool:
 
 def _export(array: Any) -> Portable:
     if type(array) is Part and _only_cpu():
-        return np.asarray(array)
+        return array.joined.views[array.index]
     if type(array) not in _plain_types:
         array = as_array(separate(array))
         _check_plain(array)

@@ -31,9 +31,14 @@ def join(arrays: Sequence[Any]) -> Any:
 
 def cut(joined: Any, shapes: Shapes) -> list[Any]:
     """Undo `join`, in JAX or NumPy."""
+    flat = joined.ravel()
+    return [flat[span].reshape(shape) for span, shape in zip(_spans(shapes), shapes, strict=True)]
+
+
+@functools.lru_cache(256)
+def _spans(shapes: Shapes) -> list[slice]:
     ends = list(itertools.accumulate(map(math.prod, shapes)))
-    flat, spans = joined.ravel(), zip([0, *ends], ends, shapes, strict=False)
-    return [flat[start:end].reshape(shape) for start, end, shape in spans]
+    return list(map(slice, [0, *ends], ends))
 
 
 _compiled_cut = jax.jit(cut, static_argnums=1)

@@ -10,6 +10,7 @@ import numpy as np
 from ..._kernel.arrays import NDArray, Portable, on_cpu
 from ..._kernel.contract import Spec
 from ..._kernel.convert import export
+from ..._models.leaf import Leaf
 from ..._training.derivative import Forward, Mapped, Reverse, Step
 from ..._training.interrupts import delays_interrupts
 from .._call import Call
@@ -19,6 +20,7 @@ from .hook import Results
 from .looping import loop_over_examples
 from .nodes import require_derivable
 from .origins import RECEIPT, CallOrigin, Origin, SiteOrigin
+from .stand_ins import is_built_in
 
 _UNREAD = np.empty(0)
 
@@ -116,13 +118,20 @@ class GuestFunction:
         """Take arrays of any framework. The results must be copied at once, and None stands for zeros."""
         self.require_supported()
         with self._origin.guest.lock:
-            # An ordinary backward pass on the model's own variables does not read the host's.
-            unread = self._origin.linked_positions if _needs_only_passes(self._steps) else range(0)
+            unread = self._origin.linked_positions if self._uses_own_variables() else range(0)
             read = iter(export([x for position, x in enumerate(arrays) if position not in unread]))
             operands = [
                 _UNREAD if position in unread else on_cpu(next(read)) for position in range(len(arrays))
             ]
             return self._evaluate(self._steps, operands)
+
+    def _uses_own_variables(self) -> bool:
+        """Return whether the model's own variables will serve, so that the host's need not be read."""
+        if _needs_only_passes(self._steps):
+            return True
+        wiring = self._origin.guest.internals.wiring
+        is_one_native_layer = isinstance(wiring, Leaf) and not is_built_in(wiring.layer)
+        return is_one_native_layer and not any(isinstance(step, Mapped) for step in self._steps)
 
     @delays_interrupts
     def on_devices(self, arrays: Sequence[Portable]) -> Sequence[Portable | None]:

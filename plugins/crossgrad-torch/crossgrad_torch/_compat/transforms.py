@@ -31,6 +31,11 @@ keeps_graph: Callable[[], bool] = getattr(torch._C._autograd, "_get_current_grap
 _count_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", int)
 
 
+def are_any_wrapped(arrays: Sequence[Any]) -> bool:
+    """Return whether any is a transform's tensor. Those outlive the transform, as in the result of `vjp`."""
+    return any(isinstance(x, Tensor) and is_wrapped(x) for x in arrays)
+
+
 def outside_transforms() -> contextlib.AbstractContextManager[Any]:
     """Return a context for reading plain tensors. Under a transform, even a view of one has no memory."""
     return _find("torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack")()

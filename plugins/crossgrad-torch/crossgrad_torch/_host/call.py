@@ -15,15 +15,9 @@ from crossgrad.plugin import Wanted
 
 from .. import _compat
 from .._arrays import device_name, to_numpy_dtype
-from .._compat.transforms import (
-    are_transforms_active,
-    asked_for,
-    keeps_graph,
-    old_batch_positions,
-    outside_transforms,
-)
+from .._compat.transforms import asked_for, keeps_graph, outside_transforms
 from .._sparse import to_sparse_rows
-from .operation import Operation, keep, kept, likes_of, refuse_make_fx
+from .operation import Operation, is_transformed, keep, kept, likes_of, refuse_make_fx
 from .store import is_distributed
 
 # It is never entered, and serves only to ask whether a backward pass is running.
@@ -182,7 +176,7 @@ class _FirstOrder(torch.autograd.Function):
         host_call = ctx.host_call
         call, guest = host_call.call, host_call.guest
         refuse_make_fx(guest)
-        if _is_transformed(output_grads):
+        if is_transformed(output_grads):
             operation = host_call.operation()
             # As in a plain backward pass, a weight that is frozen in the guest alone gets no gradient.
             asked = asked_for(ctx, first=1 + host_call.input_count)[1:]
@@ -203,12 +197,6 @@ class _FirstOrder(torch.autograd.Function):
             if results[index] is not None:
                 results[index] = to_sparse_rows(results[index])
         return None, *results
-
-
-def _is_transformed(grads: Sequence[Any]) -> bool:
-    """Return whether the backward pass that is running is itself differentiated or vectorised."""
-    is_differentiated = torch.is_grad_enabled() or _compat.may_have_tangents()
-    return is_differentiated or are_transforms_active() or bool(old_batch_positions(grads))
 
 
 def _needed(

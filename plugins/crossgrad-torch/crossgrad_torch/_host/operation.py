@@ -9,6 +9,7 @@ import torch
 from crossgrad import NotSupportedError
 from crossgrad.embedding import Guest, GuestFunction
 
+from .. import _compat
 from .._arrays import is_inexact, to_numpy_dtype
 from .._compat import transforms
 
@@ -42,6 +43,13 @@ def kept(ctx: Any) -> list[Any]:
     return [unsaved if saved is None else saved for saved, unsaved in pairs]
 
 
+def is_transformed(arrays: Sequence[Any]) -> bool:
+    """Return whether what is computed from these arrays now may be differentiated or vectorised."""
+    is_differentiated = torch.is_grad_enabled() or _compat.may_have_tangents()
+    is_vectorised = transforms.are_transforms_active() or bool(transforms.old_batch_positions(arrays))
+    return is_differentiated or is_vectorised
+
+
 def refuse_make_fx(guest: Guest) -> None:
     """It would record what the guest gives as a constant."""
     if transforms.is_making_fx():
@@ -70,6 +78,8 @@ class Operation:
     def apply(self, arrays: Sequence[Any]) -> Sequence[Any]:
         """Return the results, as part of whatever graph and transforms there are."""
         refuse_make_fx(self.guest)
+        if not is_transformed(arrays) and not transforms.are_any_wrapped(arrays):
+            return self.evaluate(arrays)  # Nothing would use a node, and making one is slow.
         batched = transforms.old_batch_positions(arrays)
         if not batched:
             return _Node.apply(self, *arrays)  # type: ignore[no-untyped-call]

@@ -515,3 +515,32 @@ def test_a_step_between_two_orders_is_refused():
     layer.model.set_params({"bias": np.ones(3, "f")})
     with pytest.raises((cg.StateError, RuntimeError), match=r"changed between|modified by an inplace"):
         slope.square().sum().backward()
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize(("host", "guest"), every_pair(["torch", "jax"], ["tensorflow"]))
+def test_an_infinite_gradient_that_nothing_uses_stays_out_of_the_next_order(host, guest, is_traced):
+    import tensorflow as tf
+
+    model = cg.wrap(lambda p, x: x**3 * (1 + p["w"] ** 0.5), framework=guest, params={"w": np.zeros(4, "f")})
+    layer = cg.embed(model, host)
+
+    def curvature(x):
+        with tf.GradientTape() as outer:
+            outer.watch(x)
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                y = layer(x)
+            slope = inner.gradient(y, x)
+        return outer.gradient(slope, x)
+
+    def curvature_and_its_tangent(x):
+        with tf.autodiff.ForwardAccumulator(x, tf.ones_like(x)) as accumulator:
+            found = curvature(x)
+        return found, accumulator.jvp(found)
+
+    def run(function):
+        return (tf.function(function) if is_traced else function)(tf.constant(X))
+
+    assert_allclose(run(curvature), 6 * X, rtol=1e-5)
+    assert_allclose(run(curvature_and_its_tangent), [6 * X, np.full_like(X, 6)], rtol=1e-5)

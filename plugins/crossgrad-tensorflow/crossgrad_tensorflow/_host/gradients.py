@@ -1,24 +1,20 @@
 """Tells TensorFlow every derivative of results that were computed outside it."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any, NoReturn
 
+import numpy as np
 import tensorflow as tf
 
 from crossgrad import NotSupportedError
 from crossgrad.embedding import Guest, GuestFunction
 
 from .._arrays import is_differentiable, to_numpy_dtype
-from .._compat.hosting import (
-    has_tangents,
-    is_watched,
-    record_operation,
-    stop_recording,
-    suspending_accumulators,
-)
+from .._compat.hosting import has_tangents, is_watched, stop_recording, suspending_accumulators
+from .._compat.tensors import cpu_tensor, static_shape
+from .attaching import Rule, with_rules, with_rules_for_those_used
 from .callbacks import Tensors, callback, spread
 
 # Takes a gradient for each result and returns one for each operand. None stands for no gradient.
@@ -61,18 +57,14 @@ class Operation:
             return self._gradients(sources, spread(dense, flags), first_order)
 
         differentiable = list(compress(results, flags))
-        if is_pushed:
-            attached = self._with_tangents(differentiable, flags, gradient)
-        elif is_eager and first_order is not None and len(differentiable) > 1:
-            attached = _with_gradient_of_those_used(differentiable, self.operands, gradient)
-        else:
-            attached = _with_gradient(differentiable, self.operands, gradient)
+        push = self._forward_rule(differentiable, flags) if is_pushed else None
+        may_be_unused = len(differentiable) > 1 and is_watched(self.operands)
+        record = with_rules_for_those_used if may_be_unused else with_rules
+        attached = record(differentiable, self.operands, gradient, push)
         rest = iter(attached)
         return [next(rest) if flag else y for y, flag in zip(results, flags, strict=True)]
 
-    def _with_tangents(
-        self, results: Tensors, flags: list[bool], gradient: Callable[..., list[Any]]
-    ) -> Tensors:
+    def _forward_rule(self, results: Tensors, flags: list[bool]) -> Rule:
         """TensorFlow would make the forward derivative of two backward passes, and in a graph not at all."""
         sources = [position for position, x in enumerate(self.operands) if has_tangents([x])]
         if not all(self.able[source] for source in sources):
@@ -88,10 +80,7 @@ class Operation:
             found = forward.attach(forward.evaluate(like=results))
             return [tf.zeros_like(y) if t is None else t for t, y in zip(found, results, strict=True)]
 
-        with stop_recording():
-            attached = _with_gradient(results, self.operands, gradient)
-        record_operation("crossgrad", attached, self.operands, gradient, push)
-        return attached
+        return push
 
     def _then(self, function: GuestFunction, added: Tensors) -> "Operation":
         operands = [*self.operands, *added]
@@ -162,46 +151,24 @@ class Operation:
             return _failing_if_run(error, like)
 
         count = len(self.operands)
+        # The graph passes in only those shapes that it does not know yet, since each operand takes time.
+        is_open = [not x.shape.is_fully_defined() for x in like]
+        specs = [(static_shape(x), to_numpy_dtype(x.dtype)) for x in like]
 
         def run_filled(*tensors: tf.Tensor) -> Tensors:
-            triples = zip(run(*tensors[:count]), tensors[count:], like, strict=True)
-            return [tf.zeros(shape, x.dtype) if y is None else y for y, shape, x in triples]
+            results = run(*tensors[:count])
+            given_shapes = spread([shape.numpy() for shape in tensors[count:]], is_open)
+            for position, (shape, dtype) in enumerate(specs):
+                if results[position] is None:
+                    zeros = np.zeros(given_shapes[position] if is_open[position] else shape, dtype)
+                    results[position] = cpu_tensor(zeros, like[position].dtype)
+            return results
 
         def gradient(tensors: Tensors, _: Tensors, grads: list[Any]) -> list[Any]:
-            return [*self.gradients_at(tensors[:count], grads), *[None] * len(like)]
+            return [*self.gradients_at(tensors[:count], grads), *[None] * sum(is_open)]
 
-        operands = [*self.operands, *map(tf.shape, like)]
+        operands = [*self.operands, *map(tf.shape, compress(like, is_open))]
         return callback(self.guest, run_filled, operands, like=like, gradient=gradient)
-
-
-def _with_gradient(results: Tensors, operands: Tensors, gradient: Callable[..., list[Any]]) -> Tensors:
-    """The results are computed beforehand, or this would ask for gradients of the guest's own variables."""
-    return tf.custom_gradient(lambda *_: (results, gradient))(*operands)
-
-
-def _with_gradient_of_those_used(
-    results: Tensors, operands: Tensors, gradient: Callable[..., list[Any]]
-) -> Tensors:
-    """Like `_with_gradient`, with None for a result that the loss does not use.
-
-    An eager tape gives zeros for it, and weight decay would then move the weights that only it depends on.
-    """
-    used: set[int] = set()
-
-    def note_use(position: int, grad: Any) -> list[Any]:
-        used.add(position)
-        return [grad]
-
-    def gradient_of_used(*grads: Any) -> list[Any]:
-        given = [grad if position in used else None for position, grad in enumerate(grads)]
-        used.clear()
-        return gradient(*given)
-
-    attached = _with_gradient(results, operands, gradient_of_used)
-    return [
-        _with_gradient([y], [y], functools.partial(note_use, position))[0]
-        for position, y in enumerate(attached)
-    ]
 
 
 def _failing_if_run(error: NotSupportedError, like: Tensors) -> Tensors:

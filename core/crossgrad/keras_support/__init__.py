@@ -27,6 +27,7 @@ from ._host import (
     save_variables,
     variable_name,
 )
+from ._interception import intercepting
 from ._lookup import private_attribute, require_attributes
 from ._optimizer import build_optimizer, loss_scaler_refusal, restore_optimizer
 from ._parts import ModelParts
@@ -52,6 +53,7 @@ __all__ = [
     "global_seed_generator",
     "guest_for_config",
     "has_been_called",
+    "intercepting",
     "is_a",
     "is_called_from",
     "layer_config",

@@ -8,11 +8,11 @@ from .._compat.private_api import missing_api
 
 
 def private_attribute(framework: ModuleType, owner: object, name: str, purpose: str) -> Any:
-    """Return a private attribute of an object or a class, or raise a clear error."""
+    """Return a private attribute of an object, a class or a module, or raise a clear error."""
     try:
         return getattr(owner, name)
     except AttributeError as error:
-        kind = owner if isinstance(owner, type) else type(owner)
+        kind = owner if isinstance(owner, type | ModuleType) else type(owner)
         raise missing_api(framework, f"{kind.__name__}.{name}", purpose) from error
 
 

@@ -172,6 +172,12 @@ def test_without_the_direct_call_a_model_runs_eagerly(monkeypatch):
         summing(compile=True).predict(X)
 
 
+def test_a_missing_function_to_intercept_is_named_with_its_purpose(monkeypatch):
+    remove(monkeypatch, "tensorflow.python.ops.custom_gradient._graph_mode_decorator")
+    with pytest.raises(cg.NotSupportedError, match=r"custom_gradient._graph_mode_decorator.*recomputed"):
+        summing(compile=False).predict(X)
+
+
 FEATURES = {
     "copy": lambda model, path: model.copy(),
     "save": lambda model, path: model.to_disk(path / "a.weights.h5", format="native"),

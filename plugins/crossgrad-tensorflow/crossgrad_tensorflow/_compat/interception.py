@@ -3,18 +3,19 @@
 import contextlib
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from crossgrad import keras_support
 from crossgrad.plugin import missing_api, private_api
 
 from .loaded import traces_of
 from .lookup import private_attribute
 
-_PURPOSE = "translate a model"
+_TRACING = "trace a model"
+_TRANSLATING = "translate a model"
 _RECOMPUTING = "repeat the draws of a recomputed function"
 _STATEFUL = "tensorflow.python.ops.gen_random_ops"
 _STATELESS = "tensorflow.python.ops.gen_stateless_random_ops_v2"
@@ -31,61 +32,29 @@ _SAMPLERS = {
 Handler = Callable[..., Any]
 
 
-class _Interception:
-    """One attribute of a module or class. It is replaced for as long as any thread has a handler for it."""
-
-    def __init__(self, owner: Any, name: str) -> None:
-        self.original = private_attribute(tf, owner, name, _PURPOSE)
-        is_property = isinstance(self.original, property)
-        original = self.original.fget if is_property else self.original
-        self.handlers: dict[int, list[Handler]] = {}
-
-        @functools.wraps(original)
-        def dispatch(*args: Any, **kwargs: Any) -> Any:
-            own = self.handlers.get(threading.get_ident())
-            return own[-1](original, *args, **kwargs) if own else original(*args, **kwargs)
-
-        setattr(owner, name, property(dispatch) if is_property else dispatch)
-
-
-_lock = threading.Lock()
-_interceptions: dict[tuple[Any, str], _Interception] = {}
-
-
-@contextlib.contextmanager
-def intercepting(owner: Any, name: str, handler: Handler) -> Iterator[None]:
+def intercepting(
+    owner: Any, name: str, handler: Handler, purpose: str = _TRACING
+) -> contextlib.AbstractContextManager[None]:
     """Send this thread's calls of `owner.name` to `handler`."""
-    thread = threading.get_ident()
-    with _lock:
-        if (owner, name) not in _interceptions:
-            _interceptions[owner, name] = _Interception(owner, name)
-        interception = _interceptions[owner, name]
-        interception.handlers.setdefault(thread, []).append(handler)
-    try:
-        yield
-    finally:
-        with _lock:
-            interception.handlers[thread].pop()
-            if not any(interception.handlers.values()):
-                setattr(owner, name, interception.original)
-                del _interceptions[owner, name]
+    return keras_support.intercepting(tf, owner, name, handler, purpose)
 
 
 @contextlib.contextmanager
 def intercepting_draws(handler: Handler) -> Iterator[None]:
     """Send draws to `handler(kind, has_seed, original, *args, **kwargs)`."""
-    modules = [private_api(tf, name, _PURPOSE) for name in (_STATEFUL, _STATELESS)]
+    modules = [private_api(tf, name, _TRANSLATING) for name in (_STATEFUL, _STATELESS)]
     with contextlib.ExitStack() as stack:
         for kind, names in _SAMPLERS.items():
             for module, name, has_seed in zip(modules, names, (False, True), strict=True):
-                stack.enter_context(intercepting(module, name, functools.partial(handler, kind, has_seed)))
+                draw = functools.partial(handler, kind, has_seed)
+                stack.enter_context(intercepting(module, name, draw, _TRANSLATING))
         yield
 
 
 def intercepting_seeding(handler: Handler) -> contextlib.AbstractContextManager[None]:
     """Send each call of `tf.random.set_seed` to `handler(original, seed)`."""
-    module = private_api(tf, "tensorflow.python.framework.random_seed", _PURPOSE)
-    return intercepting(module, "set_random_seed", handler)
+    module = private_api(tf, "tensorflow.python.framework.random_seed", _TRANSLATING)
+    return intercepting(module, "set_random_seed", handler, _TRANSLATING)
 
 
 @contextlib.contextmanager
@@ -105,8 +74,8 @@ def intercepting_recomputation(replace: Callable[[Callable[..., Any]], Callable[
         return original(decorated, args, kwargs)
 
     with (
-        intercepting(module, "_eager_mode_decorator", call),
-        intercepting(module, "_graph_mode_decorator", call),
+        intercepting(module, "_eager_mode_decorator", call, _RECOMPUTING),
+        intercepting(module, "_graph_mode_decorator", call, _RECOMPUTING),
     ):
         yield
 
@@ -131,11 +100,11 @@ def without_traces(function: Any) -> Any:
     is_loaded = type(function) is not _function_class()
     if is_loaded:
         return function
-    return private_attribute(tf, function, "_clone", _PURPOSE)(function.python_function)
+    return private_attribute(tf, function, "_clone", _TRACING)(function.python_function)
 
 
 def symbolic_tensor_class() -> Any:
-    return private_api(tf, "tensorflow.python.framework.ops.SymbolicTensor", "trace a model")
+    return private_api(tf, "tensorflow.python.framework.ops.SymbolicTensor", _TRACING)
 
 
 def saved_shapes(function: Any) -> set[tuple[str, ...]]:
@@ -150,7 +119,9 @@ def saved_shapes(function: Any) -> set[tuple[str, ...]]:
 def watching_operations(watcher: Callable[[Sequence[Any], Sequence[Any]], None]) -> Iterator[None]:
     """Give `watcher` the inputs and outputs of each operation that this thread runs eagerly."""
     module = "tensorflow.python.framework.op_callbacks"
-    add, remove = (private_api(tf, f"{module}.{verb}_op_callback", _PURPOSE) for verb in ("add", "remove"))
+    add, remove = (
+        private_api(tf, f"{module}.{verb}_op_callback", _TRANSLATING) for verb in ("add", "remove")
+    )
 
     def callback(
         kind: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None

@@ -35,7 +35,7 @@ def intercepting_graphs(handler: Callable[..., Any]) -> Iterator[None]:
     def named(original: Any, concrete: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
         return handler(original, concrete, tensor_inputs, captured_inputs)
 
-    with intercepting(private_api(tf, _CONCRETE, _PURPOSE), "_call_flat", named):
+    with intercepting(private_api(tf, _CONCRETE, _PURPOSE), "_call_flat", named, _PURPOSE):
         yield
 
 

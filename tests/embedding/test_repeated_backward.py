@@ -103,25 +103,29 @@ def test_a_py_function_gives_further_gradients():
 
 
 @pytest.mark.needs("torch", "tensorflow")
-def test_further_gradients_of_a_recomputed_block_use_and_leave_its_state_as_it_was():
+def test_further_gradients_through_a_stateful_gradient_use_and_leave_its_state_as_it_was():
     import keras
     import tensorflow as tf
     import torch
 
-    class Recomputed(keras.layers.Layer):
+    class Stateful(keras.layers.Layer):
         def build(self, shape):
             self.factor = self.add_weight((), "ones", trainable=False)
             self.runs = self.add_weight((), "zeros", trainable=False)
 
         def call(self, x):
+            @tf.custom_gradient
             def block(x):
-                self.runs.assign_add(1)
-                return tf.sin(x * self.factor)
+                def backward(dy):
+                    self.runs.assign_add(1)
+                    return dy * self.factor * tf.cos(x * self.factor)
+
+                return tf.sin(x * self.factor), backward
 
             self.factor.assign_add(1)
-            return tf.recompute_grad(block)(x)
+            return block(x)
 
-    native = Recomputed()
+    native = Stateful()
     native.build((None, 3))
     layer, x = cg.embed(cg.wrap(native, compile=True), "torch"), torch.tensor(X, requires_grad=True)
     y = layer(x).sum()

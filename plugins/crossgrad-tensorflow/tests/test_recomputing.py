@@ -1,4 +1,4 @@
-"""A model that recomputes a function in its backward pass has the gradients of one that does not."""
+"""A model that asks for a function to be recomputed has the gradients of one that does not."""
 
 import contextlib
 import importlib
@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose
 from support.tensorflow_guests import normal, reloaded
 
 import crossgrad as cg
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*no memory is saved")
 
 X, DY = normal(16, 8), normal(16, 8, seed=1)
 both_modes = pytest.mark.parametrize("compile", [False, True], ids=["eager", "traced"])
@@ -72,7 +74,7 @@ def test_nested_functions_keep_their_masks_and_mode(recompute, compile):
 
 
 @both_modes
-def test_a_function_is_recomputed_in_the_same_precision(compile):
+def test_mixed_precision(compile):
     options = {"compile": compile, "mixed_precision": "bfloat16"}
     assert_same(passes(Block(keras.remat), **options), passes(Block(plainly), **options), tolerance=5e-2)
 
@@ -127,46 +129,140 @@ def test_a_modules_own_traced_function_trains_and_can_still_be_exported(compile)
     assert_allclose(reloaded(native)(X), native(X), atol=1e-5)
 
 
-def faint_noise(x):
-    return tf.sin(x + tf.random.normal(tf.shape(x), stddev=0.01))
-
-
-def assert_refused(function, compile):
+def input_gradient(function, compile):
+    """Return the output and the input's gradient in the second pass, which may be the first traced one."""
     model = cg.wrap(lambda x: function(x), framework="tensorflow", compile=compile)
-    model.begin_update(X)  # once seeded, a forward and a backward graph draw alike while they stay in step
-    _, backprop = model.begin_update(X)
-    with pytest.raises(cg.CrossgradError, match="gave another result"):
-        backprop(DY)
+    model.begin_update(X)
+    Y, backprop = model.begin_update(X)
+    return Y, backprop(DY)
+
+
+def closing_over(x):
+    tripled = 3 * x
+    return tf.recompute_grad(lambda y: y * tripled)(x)
+
+
+def by_keyword(x):
+    return keras.remat(lambda y, factor: y * factor)(x, factor=3 * x)
+
+
+class Decorated:
+    @tf.recompute_grad
+    def times(self, x, factor):
+        return x * factor
+
+
+def as_method(x):
+    return Decorated().times(x, factor=3 * x)
 
 
 @both_modes
-@pytest.mark.parametrize("draw", [lambda x: tf.nn.dropout(x, 0.5), faint_noise], ids=["dropout", "noise"])
-def test_draws_with_hidden_state_are_refused(draw, compile):
-    assert_refused(tf.recompute_grad(draw), compile)
-
-
-def recomputed_dropout(x):
-    return tf.recompute_grad(lambda x: keras.random.dropout(x, 0.5))(x)
+@pytest.mark.parametrize("function", [closing_over, by_keyword, as_method])
+def test_every_tensor_that_the_function_uses_gets_its_gradient(function, compile):
+    assert_allclose(input_gradient(function, compile)[1], 6 * X * DY, rtol=1e-5)
 
 
 @both_modes
-def test_draws_in_the_models_own_graph_are_refused(compile):
-    assert_refused(tf.function(recomputed_dropout), compile)
-
-
-def test_draws_under_xla_give_nan():
-    compiled = tf.function(recomputed_dropout, jit_compile=True)
-    model = cg.wrap(lambda x: compiled(x), framework="tensorflow")
-    assert np.isnan(model.begin_update(X)[1](DY)).any()
+@pytest.mark.parametrize("nesting", [plainly, tf.function], ids=["alone", "nested"])
+def test_a_function_that_was_traced_and_differentiated_before(nesting, compile):
+    inner, x = tf.function(closing_over), tf.constant(X)
+    function = nesting(lambda x: inner(x))
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = function(x)
+    tape.gradient(y, x)
+    assert_allclose(input_gradient(function, compile)[1], 6 * X * DY, rtol=1e-5)
 
 
 @both_modes
-def test_results_that_are_not_finite_are_no_difference(compile):
-    def masked(x):
-        return tf.where(x > 0, 2 * x, -np.inf)
+def test_attention_with_a_keyword_in_a_remat_scope(compile):
+    class Attending(keras.Layer):
+        def __init__(self, scope):
+            super().__init__()
+            initializer = keras.initializers.GlorotUniform(seed=1)
+            with scope:
+                self.attention = keras.layers.MultiHeadAttention(2, 4, kernel_initializer=initializer)
+            self.attention.build((1, *X.shape), (1, *X.shape))
 
-    model = cg.wrap(lambda x: tf.recompute_grad(masked)(x), framework="tensorflow", compile=compile)
-    assert_allclose(model.begin_update(X)[1](DY), 2 * DY * (X > 0))
+        def call(self, x):
+            return self.attention(x[None], value=x[None])[0]
+
+    def gradient(scope):
+        return cg.wrap(Attending(scope), compile=compile).begin_update(X)[1](DY)
+
+    assert_allclose(gradient(keras.RematScope("full")), gradient(contextlib.nullcontext()), atol=1e-5)
+
+
+@both_modes
+def test_losses_in_the_function_have_gradients(compile):
+    class Penalized(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.penalty = keras.layers.Identity(activity_regularizer=lambda y: tf.reduce_sum(y) * len(X))
+
+        def inner(self, x):
+            self.add_loss(tf.reduce_sum(x * x))
+            return 2 * self.penalty(x)
+
+        def call(self, x):
+            return keras.remat(self.inner)(x)
+
+    found = cg.wrap(Penalized(), compile=compile).initialize(X).begin_update(X)[1](DY)
+    assert_allclose(found, 2 * DY + 2 * X + 1, atol=1e-5)
+
+
+@both_modes
+@pytest.mark.parametrize(
+    ("dropout", "nesting"),
+    [
+        (tf.nn.dropout, plainly),
+        (keras.random.dropout, tf.function),
+        (keras.random.dropout, tf.function(jit_compile=True)),
+    ],
+    ids=["hidden state", "own graph", "xla"],
+)
+def test_any_dropout_keeps_its_mask_beside_large_values(dropout, nesting, compile):
+    is_kept = np.arange(8) < 7
+    masked = tf.recompute_grad(lambda x: tf.where(is_kept, dropout(x, 0.5), -1e9))
+    Y, dX = input_gradient(nesting(lambda x: masked(x)), compile)
+    assert_allclose(dX, 2 * DY * (is_kept & (Y != 0)))
+
+
+@both_modes
+def test_statistics_move_once(compile):
+    def moved(recompute):
+        native = Block(recompute)
+        cg.wrap(native, compile=compile).initialize(X).begin_update(X)[1](DY)
+        return native.norm.moving_mean.numpy()
+
+    assert_allclose(moved(keras.remat), moved(plainly), atol=1e-6)
+
+
+@pytest.mark.filterwarnings("error::crossgrad.CrossgradWarning")
+def test_training_warns_that_no_memory_is_saved_and_native_calls_still_recompute():
+    runs = []
+    function = tf.recompute_grad(lambda x: runs.append(None) or tf.sin(x))
+    model = cg.wrap(lambda x: function(x), framework="tensorflow", compile=False)
+    model.predict(X)
+    with pytest.warns(cg.CrossgradWarning, match="no memory is saved"):
+        model.begin_update(X)
+    runs.clear()
+    x = tf.constant(X)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = function(x)
+    tape.gradient(y, x)
+    assert len(runs) == 2
+
+
+@pytest.mark.needs("torch")
+def test_a_host_gets_a_second_derivative():
+    import torch
+
+    layer = cg.embed(cg.wrap(closing_over, framework="tensorflow"), "torch")
+    x = torch.tensor(X, requires_grad=True)
+    (first,) = torch.autograd.grad(layer(x).sum(), x, create_graph=True)
+    assert_allclose(torch.autograd.grad(first, x, torch.tensor(DY))[0], 6 * DY, rtol=1e-5)
 
 
 @pytest.mark.needs("torch")

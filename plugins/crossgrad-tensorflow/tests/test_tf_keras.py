@@ -160,6 +160,25 @@ def test_its_own_mixed_policy_trains_and_ours_is_refused(k2):
 
 
 @pytest.mark.needs("torch", "crossgrad_torch")
+def test_its_own_mixed_policy_is_allowed_its_rounding_in_a_second_derivative(k2):
+    import torch
+
+    # The input, the weights and the output are float32, so only the policy tells of the rounding.
+    dense = k2.layers.Dense(4, "tanh", use_bias=False, dtype="mixed_bfloat16")
+    network = k2.Sequential([k2.Input((4,)), dense, k2.layers.Activation("linear", dtype="float32")])
+    kernel = torch.tensor(dense.kernel.numpy())
+
+    def second_derivative(function):
+        x = torch.tensor(normal(8, 4), requires_grad=True)
+        (first,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
+        return torch.autograd.grad(first.sum(), x)[0].numpy()
+
+    expected = second_derivative(lambda x: torch.tanh(x @ kernel))
+    found = second_derivative(cg.embed(network, "torch"))
+    assert_allclose(found, expected, atol=5e-2 * np.abs(expected).max())
+
+
+@pytest.mark.needs("torch", "crossgrad_torch")
 def test_convolutions_and_attention_translate(k2):
     layers, x = k2.layers, k2.Input((4, 4, 2))
     hidden = layers.Reshape((4, 3))(layers.BatchNormalization()(layers.Conv2D(3, 3, activation="swish")(x)))

@@ -88,6 +88,7 @@ def test_a_custom_gradient_keeps_its_stability_and_has_a_second_derivative():
     assert_allclose(second[0, 1:], (sigmoid * (1 - sigmoid))[0, 1:], 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:.*no memory is saved")
 def test_silu_and_recomputation_become_plain_operations():
     dense = layers.Dense(4, activation="silu")
     dense.build((None, 4))
@@ -98,7 +99,7 @@ def test_silu_and_recomputation_become_plain_operations():
             self.dense = dense
 
         def call(self, x):
-            outside = tf.sin(x)  # what the function only closes over gets no gradient
+            outside = tf.sin(x)
             return tf.recompute_grad(lambda y: self.dense(y) * outside)(x)
 
     model = cg.wrap(Recomputed(), compile=False)
@@ -108,11 +109,10 @@ def test_silu_and_recomputation_become_plain_operations():
     assert_same(translated, "torch", model, normal(6, 4))
 
 
-def test_recomputation_that_would_differ_is_refused():
-    assert_refused(
-        wrapped(lambda x: tf.recompute_grad(lambda y: x * y)(x)), "closes over one of its arguments"
-    )
-    assert_refused(wrapped(tf.recompute_grad(lambda x: tf.nn.dropout(x, 0.5))), "recompute_grad, draws")
+def test_a_graph_that_already_recomputes_is_refused():
+    function = tf.function(lambda x: tf.recompute_grad(tf.sin)(x))
+    concrete = function.get_concrete_function(tf.TensorSpec(None))
+    assert_refused(wrapped(lambda x: concrete(x)), "tf.recompute_grad in it")
 
 
 def test_an_overridden_gradient_is_refused():

@@ -2,21 +2,19 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from crossgrad import keras_support
-from crossgrad.plugin import missing_api, private_api
+from crossgrad.plugin import private_api
 
 from .loaded import traces_of
 from .lookup import private_attribute
 
 _TRACING = "trace a model"
 _TRANSLATING = "translate a model"
-_RECOMPUTING = "repeat the draws of a recomputed function"
 _STATEFUL = "tensorflow.python.ops.gen_random_ops"
 _STATELESS = "tensorflow.python.ops.gen_stateless_random_ops_v2"
 
@@ -57,47 +55,18 @@ def intercepting_seeding(handler: Handler) -> contextlib.AbstractContextManager[
     return intercepting(module, "set_random_seed", handler, _TRANSLATING)
 
 
-@contextlib.contextmanager
-def intercepting_recomputation(replace: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Iterator[None]:
-    """Make each call of `tf.recompute_grad(function)` a call of `tf.recompute_grad(replace(function))`."""
-    module = private_api(tf, "tensorflow.python.ops.custom_gradient", _RECOMPUTING)
-    replacements: list[Callable[..., Any]] = []
-
-    def call(original: Callable[..., Any], decorated: Any, args: Any, kwargs: Any) -> Any:
-        if inspect.isfunction(decorated) and decorated.__code__ in _recompute_grad_constants():
-            function = inspect.getclosurevars(decorated).nonlocals.get("f")
-            if function is None:
-                raise missing_api(tf, "the argument f of tf.recompute_grad", _RECOMPUTING)
-            if not any(function is each for each in replacements):
-                replacements.append(replace(function))
-                return tf.recompute_grad(replacements[-1])(*args, **kwargs)
-        return original(decorated, args, kwargs)
-
-    with (
-        intercepting(module, "_eager_mode_decorator", call, _RECOMPUTING),
-        intercepting(module, "_graph_mode_decorator", call, _RECOMPUTING),
-    ):
-        yield
-
-
-@functools.cache
-def _recompute_grad_constants() -> tuple[object, ...]:
-    """Among these is the code of the function that `tf.recompute_grad` gives a custom gradient."""
-    return inspect.unwrap(tf.recompute_grad).__code__.co_consts
-
-
-def _function_class() -> Any:
+def function_class() -> Any:
     return type(tf.function(lambda: None))
 
 
 def intercepting_functions(handler: Handler) -> contextlib.AbstractContextManager[None]:
     """Send each call of a `tf.function` to `handler(original, function, *args, **kwargs)`."""
-    return intercepting(_function_class(), "__call__", handler)
+    return intercepting(function_class(), "__call__", handler)
 
 
 def without_traces(function: Any) -> Any:
     """Return a `tf.function` like this one that has traced nothing. A loaded one cannot be traced anew."""
-    is_loaded = type(function) is not _function_class()
+    is_loaded = type(function) is not function_class()
     if is_loaded:
         return function
     return private_attribute(tf, function, "_clone", _TRACING)(function.python_function)
@@ -109,7 +78,7 @@ def symbolic_tensor_class() -> Any:
 
 def saved_shapes(function: Any) -> set[tuple[str, ...]]:
     """Return the distinct input shapes among a loaded function's graphs. Any other function has none."""
-    if type(function) is _function_class():
+    if type(function) is function_class():
         return set()
     signatures = [tf.nest.flatten(graph.structured_input_signature) for graph in traces_of(function)]
     return {tuple(str(x.shape) for x in each if isinstance(x, tf.TensorSpec)) for each in signatures}

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -14,13 +14,13 @@ from crossgrad.plugin import Precision, Structure, Wanted, flatten, type_name
 from .._compat import keras2
 from .._compat.graphs import tapes_running
 from .._compat.layers import mask_of
+from .._compat.recomputing import without_recomputation
 from .._compat.scopes import outside_callers_scopes
 from .._compat.variables import frozen_keras_storages
 from .._handle.handle import TensorFlowHandle
 from .._handle.losses import fresh_losses, own_loss
 from .._handle.parts import VARIABLE, Parts, is_layer
-from .precision import computing_in, is_coarse, lowered
-from .recomputing import Surroundings, repeating_recomputed_calls
+from .precision import computing_in, lowered
 
 # The gradients of the inputs, with None where there is none, and those of the weights by name.
 Gradients = tuple[list[Any], dict[str, Any]]
@@ -50,39 +50,14 @@ def _call(handle: TensorFlowHandle, inputs: Sequence[tf.Tensor], request: Reques
         return handle.stateful(params, args, kwargs, train=request.train)
     modes = {name: request.train for name, position in handle.mode_positions.items() if len(args) <= position}
     kwargs = {**modes, **kwargs}
-    model = handle.saved_call or handle.native
-    if handle.parts().keras2_layers:
-        model = _without_autograph(model)
-    return model(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _running(handle: TensorFlowHandle, parts: Parts, precision: Precision) -> Iterator[None]:
-    """Set up the draws and casts with which the model's code runs."""
+    model, parts = handle.saved_call or handle.native, handle.parts()
     with contextlib.ExitStack() as stack:
-        if precision:
-            stack.enter_context(computing_in(precision, parts))
         if parts.saved_models:
             stack.enter_context(handle.redrawing.active())
         if parts.keras2_layers:
             stack.enter_context(keras2.running(parts.drawers))
-        yield
-
-
-def _recomputing(
-    handle: TensorFlowHandle, parts: Parts, precision: Precision
-) -> contextlib.AbstractContextManager[None]:
-    @contextlib.contextmanager
-    def enter() -> Iterator[None]:
-        with (
-            outside_callers_scopes(handle.generator),
-            fresh_losses(handle, parts),
-            _running(handle, parts, precision),
-        ):
-            yield
-
-    generators = [handle.generator, *parts.generators.values()]
-    return repeating_recomputed_calls(generators, Surroundings(enter, lambda: is_coarse(parts, precision)))
+            model = _without_autograph(model)
+        return model(*args, **kwargs)
 
 
 def _without_autograph(model: Callable[..., Any]) -> Callable[..., Any]:
@@ -110,14 +85,7 @@ class Recording:
 
     loss: tf.Tensor | None = None
 
-    def __init__(
-        self,
-        handle: TensorFlowHandle,
-        inputs: Sequence[tf.Tensor],
-        request: Request,
-        *,
-        is_translated: bool = False,
-    ) -> None:
+    def __init__(self, handle: TensorFlowHandle, inputs: Sequence[tf.Tensor], request: Request) -> None:
         wanted, parts = request.wanted, handle.parts()
         # While tracing, gradients are asked for once for each set of outputs that gets one.
         self.tape = tf.GradientTape(persistent=not tf.executing_eagerly())
@@ -129,10 +97,12 @@ class Recording:
                 self.inputs = [x if flag else None for x, flag in zip(inputs, wanted.inputs, strict=True)]
                 self.watched_inputs = [x for x in self.inputs if x is not None]
                 self.tape.watch([*self.watched_inputs, *parts.trained.values()])
-            if not is_translated:  # a translation recomputes nothing
-                stack.enter_context(_recomputing(handle, parts, request.precision))
+            stack.enter_context(without_recomputation(warn=wanted is not None))
+            casting = (
+                computing_in(request.precision, parts) if request.precision else contextlib.nullcontext()
+            )
             try:
-                with _running(handle, parts, request.precision):
+                with casting:
                     arrays, self.structure = flatten(_call(handle, inputs, request))
             finally:
                 parts = handle.parts()

@@ -87,7 +87,7 @@ def _concrete_function(
     structures = []
 
     def forward(*tensors: tf.Tensor) -> list[tf.Tensor]:
-        recording = Recording(handle, tensors, request, is_translated=True)
+        recording = Recording(handle, tensors, request)
         structures.append(recording.structure)
         return recording.outputs
 

@@ -26,17 +26,18 @@ def _identities(call: Call) -> list[Item]:
     results, arguments = call.items[:count], call.items[count:]
     if gradient.kind == "silu":
         return [op.silu(call.value(1)), *arguments] if call.number(2) == 1 else call.items
+    if gradient.kind == "recomputed":
+        raise Untranslatable(
+            "it calls a concrete function that has tf.recompute_grad in it. Call the tf.function itself"
+        )
     backward = _trace_backward(call, gradient)
     is_impure = any(
         kind.startswith(("Assign", "ResourceScatter")) for kind in operation_types(backward.graph)
     )
     if is_impure or draws_in(backward.graph):
-        raise Untranslatable(
-            "a custom gradient, or a function in tf.recompute_grad, draws numbers or writes to variables"
-        )
+        raise Untranslatable("a custom gradient draws numbers or writes to variables")
     values = list(map(call.context.value, results))
-    translate = _recomputed if gradient.kind == "recomputed" else _with_gradient
-    return [*translate(call, backward, values, arguments), *arguments]
+    return [*_with_gradient(call, backward, values, arguments), *arguments]
 
 
 def _trace_backward(call: Call, gradient: CustomGradient) -> Any:
@@ -50,23 +51,6 @@ def _trace_backward(call: Call, gradient: CustomGradient) -> Any:
     specs = [tf.TensorSpec(y.shape, y.dtype) for y in call.operation.outputs[:count]]
     with call.operation.graph.as_default(), tapes_running():
         return tf.function(backward, autograph=False).get_concrete_function(*specs)
-
-
-def _recomputed(call: Call, backward: Any, results: list[Value], arguments: list[Item]) -> list[Value]:
-    """The gradient is the true one, except that what the function only closes over gets none."""
-    given = {item: item for item in arguments if isinstance(item, Value)}
-    placeholders = backward.inputs[len(results) :]
-    for tensor, placeholder in zip(captures_of(backward), placeholders, strict=True):
-        item = call.frame.get(tensor)
-        if not isinstance(item, Value) or not is_float(item.dtype):
-            continue
-        # TensorFlow's own code uses each argument once, to copy it.
-        own_uses = sum(tensor is each for each in call.operation.inputs[len(results) :])
-        if item in arguments and len(placeholder.consumers()) > own_uses:
-            raise Untranslatable("a function in tf.recompute_grad also closes over one of its arguments")
-        if item not in given:
-            given[item] = op.stop_gradient(item)
-    return _again(call.tracer, call.tracer.nodes, results, given)
 
 
 def _with_gradient(call: Call, backward: Any, results: list[Value], arguments: list[Item]) -> list[Value]:

@@ -1,17 +1,20 @@
-"""Every private part of Keras that this plugin uses, apart from those in `crossgrad.keras_support`."""
+"""The private APIs that this plugin uses, apart from those in `crossgrad.keras_support`."""
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import keras
 
-from crossgrad import keras_support
-from crossgrad.keras_support import private_attribute, require_attributes
+from crossgrad import CrossgradWarning, keras_support
+from crossgrad.keras_support import NOT_RECOMPUTED, intercepting, private_attribute, require_attributes
 from crossgrad.plugin import private_api
 
 _EMBEDDING = "embed a model in Keras"
+_REMAT = "get the right gradient under keras.remat"
 
 # What a layer keeps for Keras and for torch.
 BOOKKEEPING = keras_support.BOOKKEEPING | {"_loss_ids", "_modules", "_torch_params", "_tracker"}
@@ -66,6 +69,18 @@ def has_mask(array: Any) -> bool:
         keras, "keras.src.backend.common.masking.get_keras_mask", "warn when a mask would be lost"
     )
     return get(array) is not None
+
+
+def replace_loss(
+    scope: keras.StatelessScope, layers: Iterable[keras.Layer], position: int, loss: Any
+) -> None:
+    """Replace a loss that a scope has collected, also in the `losses` of the layer that added it."""
+    for layer in layers:
+        own = private_attribute(keras, layer, "_loss_ids", _REMAT)
+        if id(scope.losses[position]) in own:
+            own.remove(id(scope.losses[position]))
+            own.add(id(loss))
+    scope.losses[position] = loss
 
 
 def in_stateless_scope() -> bool:
@@ -150,3 +165,32 @@ def choosing_torch_generators(choose: Callable[[Any], bool]) -> Iterator[None]:
             yield
         finally:
             module.torch_seed_generator = original
+
+
+def without_torch_recomputation(torch: ModuleType) -> contextlib.AbstractContextManager[None]:
+    """Have this thread's checkpoints keep what the backward pass needs, so that none runs again."""
+
+    def keep_tensors(original: Any, *args: Any, **kwargs: Any) -> contextlib.AbstractContextManager[None]:
+        warnings.warn(NOT_RECOMPUTED, CrossgradWarning, stacklevel=1)
+        return contextlib.nullcontext()
+
+    module = private_api(torch, "torch.utils.checkpoint", _REMAT)
+    return intercepting(torch, module, "_checkpoint_hook", keep_tensors, _REMAT)
+
+
+def rewriting_checkpoints(
+    jax: ModuleType, rewrite: Callable[[Any], tuple[Callable[..., Any], Callable[[Any], Any]]]
+) -> contextlib.AbstractContextManager[None]:
+    """Have this thread's checkpoints trace another function, and pass its result through a second one.
+
+    `rewrite(function)` returns those two. The first must be new each time, since JAX reuses a function's
+    trace, with the weights and the mode that it had then.
+    """
+
+    def trace(original: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:
+        rewritten, finish = rewrite(function)
+        *traced, tree = original(rewritten, *args, **kwargs)
+        return *traced, SimpleNamespace(unflatten=lambda leaves: finish(tree.unflatten(leaves)))
+
+    module = private_api(jax, "jax._src.ad_checkpoint", _REMAT)
+    return intercepting(jax, module, "_trace_to_jaxpr", trace, _REMAT)

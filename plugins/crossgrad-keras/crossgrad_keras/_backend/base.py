@@ -34,6 +34,11 @@ class Backend(Protocol):
     def on_device(self, device: str) -> AbstractContextManager[Any]:
         """Return a block in which Keras computes on a device."""
 
+    def rematerializing(
+        self, scope: keras.StatelessScope, layers: Sequence[keras.Layer]
+    ) -> AbstractContextManager[Any]:
+        """Return a block in which `keras.remat` changes no result of the layers, which run in `scope`."""
+
     def drawing_natively(
         self, generators: Sequence[keras.random.SeedGenerator], alike: Sequence[int], key: Any
     ) -> AbstractContextManager[Any]:

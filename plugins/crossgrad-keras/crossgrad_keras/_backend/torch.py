@@ -10,7 +10,7 @@ import torch
 from crossgrad import NotSupportedError
 from crossgrad.plugin import Handle, NDArray, convert
 
-from .._compat import choosing_torch_generators, storage_of
+from .._compat import choosing_torch_generators, storage_of, without_torch_recomputation
 
 
 class TorchBackend:
@@ -43,6 +43,12 @@ class TorchBackend:
 
     def on_device(self, device: str) -> contextlib.AbstractContextManager[Any]:
         return keras.device(device)
+
+    def rematerializing(
+        self, scope: keras.StatelessScope, layers: Sequence[keras.Layer]
+    ) -> contextlib.AbstractContextManager[None]:
+        # A second run would be outside the scopes that hold the call's mode, seeds, state and precision.
+        return without_torch_recomputation(torch)
 
     def drawing_natively(
         self, generators: Sequence[keras.random.SeedGenerator], alike: Sequence[int], key: Any

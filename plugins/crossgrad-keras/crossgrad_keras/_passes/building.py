@@ -35,6 +35,7 @@ def build(handle: KerasHandle, inputs: Sequence[Any], structure: Structure, *, t
 
 def _assignments(handle: KerasHandle, inputs: Sequence[Any], structure: Structure, *, train: bool) -> Any:
     args, kwargs = structure.unflatten(list(map(backend().snapshot, inputs)))
-    with handle.running(), keras.StatelessScope() as scope:
+    layers = list(handle.parts().layers.values())
+    with handle.running(), keras.StatelessScope() as scope, backend().rematerializing(scope, layers):
         call_layer(handle.native, args, kwargs, train=train)
     return scope.state_mapping

@@ -106,6 +106,7 @@ class PureCall(StandIn):
             stack.enter_context(backend().on_device(settings.device))
             values = list(zip(self.variables, [*trained.values(), *constants], strict=True))
             scope = stack.enter_context(_Scope(values, trained))
+            stack.enter_context(backend().rematerializing(scope, self.layers))
             if settings.precision:
                 stack.enter_context(mixed_policies(keras, self.layers, settings.precision))
             if settings.alike is not None:

@@ -80,9 +80,11 @@ def test_mixed_precision():
 def test_a_model_made_in_a_remat_scope_and_built_by_its_first_call(compile):
     class Network(keras.Layer):
         def __init__(self, scope):
-            super().__init__()
             with scope:
-                self.dense, self.dropout = dense(), layers.Dropout(0.5, seed=1)
+                super().__init__()
+                self.dense = dense()
+            # Outside the scope, since on JAX Keras 3.15 would trace its argument `training`.
+            self.dropout = layers.Dropout(0.5, seed=1)
 
         def call(self, x):
             return self.dropout(self.dropout(self.dense(x)))

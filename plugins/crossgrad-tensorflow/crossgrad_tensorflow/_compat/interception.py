@@ -55,6 +55,7 @@ def intercepting_seeding(handler: Handler) -> contextlib.AbstractContextManager[
     return intercepting(module, "set_random_seed", handler, _TRANSLATING)
 
 
+@functools.cache
 def function_class() -> Any:
     return type(tf.function(lambda: None))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -25,6 +26,9 @@ _SAMPLERS = {
     "truncated": ("truncated_normal", "stateless_truncated_normal_v2"),
     "integer": ("random_uniform_int", "stateless_random_uniform_int_v2"),
 }
+
+# This module's frames lie between a handler and the code that has made the call.
+DISPATCHER = sys.modules[keras_support.intercepting.__module__]
 
 # Takes the original function, and then its arguments.
 Handler = Callable[..., Any]

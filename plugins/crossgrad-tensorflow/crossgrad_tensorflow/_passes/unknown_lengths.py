@@ -17,6 +17,7 @@ import tensorflow as tf
 from crossgrad import NotSupportedError
 
 from .._compat.interception import (
+    DISPATCHER,
     intercepting,
     intercepting_functions,
     saved_shapes,
@@ -26,7 +27,7 @@ from .._compat.interception import (
 
 _LIBRARIES = {"tensorflow", "keras", "tf_keras", "crossgrad", "crossgrad_tensorflow", "optree", "tree"}
 # The modules that only pass a call on, and the libraries' functions that hand what they read to their caller.
-_FORWARDING_MODULES = ("tensorflow.python.autograph.", tf.TensorShape.__module__, intercepting.__module__)
+_FORWARDING_MODULES = ("tensorflow.python.autograph.", tf.TensorShape.__module__, DISPATCHER.__name__)
 _FORWARDING_FUNCTIONS = {
     "<genexpr>", "<listcomp>", "_ConstantValue", "_shape_as_list", "_shape_tuple", "checked",
     "compute_output_shape", "constant_value", "error_handler", "int_shape", "op_dispatch_handler", "sizes",

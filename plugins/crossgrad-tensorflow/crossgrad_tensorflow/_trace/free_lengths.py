@@ -16,13 +16,13 @@ import tensorflow as tf
 from crossgrad import NotSupportedError
 from crossgrad.graph import Tracer
 
-from .._compat.interception import intercepting, intercepting_functions, without_traces
+from .._compat.interception import DISPATCHER, intercepting, intercepting_functions, without_traces
 
 _CAUSE = "it uses a length from x.shape that TensorFlow does not know while tracing. Use tf.shape(x)"
 # These know what None means.
 _LIBRARIES = {"tensorflow", "keras", "tf_keras", "crossgrad", "crossgrad_tensorflow", "optree", "tree"}
 # These only pass a call on.
-_FORWARDERS = ("tensorflow.python.autograph.", intercepting.__module__, __name__)
+_FORWARDERS = ("tensorflow.python.autograph.", DISPATCHER.__name__, __name__)
 
 _USES = (
     "__add__", "__bool__", "__eq__", "__float__", "__floordiv__", "__format__", "__ge__", "__gt__",

@@ -10,6 +10,8 @@ import tensorflow as tf
 
 from crossgrad.graph import BlockCall, Place, calls_at
 
+from .._compat.interception import DISPATCHER
+
 _PLUGIN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = tuple(os.path.dirname(module.__file__) + os.sep for module in (tf, keras))
 _KERAS_2 = f"{os.sep}tf_keras{os.sep}"
@@ -42,6 +44,7 @@ def source_line(frames: Iterable[Any]) -> str:
         if path == _ENTRY:
             break
         is_standard = os.path.dirname(path) == _STANDARD_LIBRARY
-        if not (is_standard or _KERAS_2 in path or path.startswith((*_LIBRARIES, _PLUGIN))):
+        is_ours = path.startswith(_PLUGIN) or path == DISPATCHER.__file__
+        if not (is_standard or is_ours or _KERAS_2 in path or path.startswith(_LIBRARIES)):
             return f"{os.path.basename(path)}:{frame.lineno}"
     return ""

@@ -183,14 +183,32 @@ def test_xla_and_export_say_what_to_do(tmp_path):
         net.export(tmp_path / "exported", verbose=False)
 
 
-def test_a_traced_guest_in_a_traced_host_needs_no_second_thread():
+def test_a_guest_in_a_traced_host_needs_no_second_thread():
     script = """
-import keras, numpy as np, crossgrad as cg
+import threading, keras, numpy as np, tensorflow as tf, crossgrad as cg
 guest = keras.Sequential([keras.Input((4,)), keras.layers.Dense(300), keras.layers.Dense(1)])
 net = keras.Sequential([keras.Input((4,)), cg.embed(guest, "tensorflow")])
 net.compile("sgd", "mse")
 losses = net.fit(np.ones((64, 4)), np.ones((64, 1)), epochs=3, verbose=0).history["loss"]
 assert losses[-1] < losses[0]
+
+x, traced = tf.ones((2, 4)), tf.function(net)
+traced(x)
+thread = threading.Thread(target=lambda: [traced(x) for _ in range(300)])
+thread.start()
+while thread.is_alive():
+    net(x)
+
+built_in = cg.embed(cg.Linear(3).initialize(x), "tensorflow")
+
+@tf.function
+def penalty_gradient():
+    y = built_in(x, training=True)
+    slope = tf.gradients(y, x)[0]
+    return tf.gradients(tf.nn.l2_loss(slope), built_in.named_variables["weight"].value)[0]
+
+for _ in range(3):
+    np.testing.assert_allclose(penalty_gradient(), [2 * built_in.get_weights()[0].sum(0)] * 3, atol=1e-5)
 """
     environment = os.environ | {"TF_NUM_INTEROP_THREADS": "1", "TF_NUM_INTRAOP_THREADS": "1"}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=240)

@@ -1,5 +1,6 @@
 """A wrapped layer, module or function, and what is cached for it."""
 
+import contextvars
 import math
 import weakref
 from typing import Any
@@ -34,6 +35,8 @@ from .saved_model import MODE_NAMES, SavedCall
 from .stateful import StatefulFunction
 
 MAX_CACHED_TRACES = 32
+# Set in a thread that TensorFlow's own threads may be waiting for. A graph would then wait for them in turn.
+must_run_eagerly = contextvars.ContextVar("must_run_eagerly", default=False)
 
 
 def _make_variable(tensor: tf.Tensor) -> tf.Variable:
@@ -108,6 +111,10 @@ class TensorFlowHandle(Handle):
         self.has_warned_of_strays = self.has_warned_of_masks = False
         self.device_without_variables = "cpu"
         self.refresh()
+
+    @property
+    def may_run_graphs(self) -> bool:
+        return self.traces_passes and not must_run_eagerly.get()
 
     def copy(self, memo: dict[int, Any], *, shares_saved_models: bool = False) -> "TensorFlowHandle":
         """A SavedModel is slow to copy and has no Python state, so a copy that never runs may share it."""

@@ -34,7 +34,7 @@ def write(handle: TensorFlowHandle, values: Mapping[str, tf.Tensor]) -> None:
 def _assigner_for(handle: TensorFlowHandle, parts: Parts, names: tuple[str, ...]) -> Assigner:
     storages = [parts.storage_by_name[name] for name in names]
     # A host writes the same variables in every step. Those that are written only once are not worth a graph.
-    if len(names) >= _MANY and handle.traces_passes and names in parts.assigners:
+    if len(names) >= _MANY and handle.may_run_graphs and names in parts.assigners:
         assigner = parts.assigners[names] = parts.assigners[names] or assigning_graph(storages)
         return assigner
     parts.assigners.setdefault(names, None)

@@ -14,7 +14,7 @@ from crossgrad.plugin import Portable, Structure, Wanted, convert
 
 from .._arrays import is_differentiable, to_numpy_dtype, to_tf_dtype
 from .._compat.hosting import has_tangents, is_watched
-from .callbacks import Tensors, callback, spread, untraced
+from .callbacks import Tensors, callback, holding, spread, untraced
 from .gradients import Backward, Operation
 from .randomness import Draws, next_key, seed_of
 from .weights import GuestState
@@ -64,7 +64,7 @@ class GuestCall:
         is_eager = tf.executing_eagerly()
         if is_eager:
             # A replay starts from `values`, so they must include any write to the native model.
-            with self.guest.lock:
+            with holding(self.guest):
                 self.guest.sync()
         self.values = [tf.convert_to_tensor(variable.value) for variable in self.variables]
         self.sources = [*self.inputs, *self.values]
@@ -118,7 +118,7 @@ class GuestCall:
         weights_watched = is_watched(list(compress(self.values, self.trained)))
         is_followed = weights_watched or any(inputs_watched) or self.is_pushed
         wanted = Wanted(inputs_watched, weights_watched) if is_followed else None
-        with guest.lock:
+        with holding(guest):
             seed = seed_of(next_key(self.generator)) if self.train else None
             own_draws = self.draws.before_pass()
             portable, call = self._forward(
@@ -147,7 +147,7 @@ class GuestCall:
                     operation, backward, grads, [*inputs_watched, *self.trained]
                 )
             is_taped_again = is_watched(self.sources)
-            with guest.lock:
+            with holding(guest):
                 found = call.backward(grads, self.inputs, values, will_repeat=is_taped_again)
                 return self._gradient_tensors(*found, self.sources)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,31 +14,34 @@ from crossgrad.embedding import Guest
 from .._compat.devices import CPU
 from .._compat.hosting import order_accesses_after, stop_recording
 from .._compat.variables import storage_of
-from .._handle.handle import TensorFlowHandle
+from .._handle.handle import must_run_eagerly
 
 Tensors = list[tf.Tensor]
 # Takes a callback's operands, its results and their gradients, and gives each operand's, or None.
 Gradient = Callable[[Tensors, Tensors, list[Any]], list[Any]]
 
 _GRADIENT_NAMES = map("CrossgradCallback{}".format, itertools.count())
+# The guests that some graph calls.
+_in_graphs: weakref.WeakSet[Guest] = weakref.WeakSet()
 
 
 @contextlib.contextmanager
 def untraced(guest: Guest) -> Iterator[None]:
-    """Hold the guest's lock, and run its TensorFlow layers eagerly.
+    """Hold the guest's lock, and run all TensorFlow layers eagerly, stand-ins for built-in ones too.
 
     A callback occupies one of TensorFlow's threads. A graph run from inside it could wait forever for one.
     """
-    with guest.lock:
-        handles = [handle for handle in guest.handles if isinstance(handle, TensorFlowHandle)]
-        settings = [(handle, handle.traces_passes) for handle in handles]
-        try:
-            for handle in handles:
-                handle.traces_passes = False
+    token = must_run_eagerly.set(True)
+    try:
+        with guest.lock:
             yield
-        finally:
-            for handle, setting in settings:
-                handle.traces_passes = setting
+    finally:
+        must_run_eagerly.reset(token)
+
+
+def holding(guest: Guest) -> contextlib.AbstractContextManager[Any]:
+    """Hold the guest's lock outside a callback. Callbacks that wait for it may occupy all the threads."""
+    return untraced(guest) if guest in _in_graphs else guest.lock
 
 
 def _overriding(gradient: Gradient | None) -> contextlib.AbstractContextManager[object]:
@@ -73,6 +77,7 @@ def callback(
         with untraced(guest):
             return function(*tensors)
 
+    _in_graphs.add(guest)
     if gradient is None:
         operands = [tf.stop_gradient(x) for x in operands]
     with _overriding(gradient), stop_recording(), tf.device(CPU):

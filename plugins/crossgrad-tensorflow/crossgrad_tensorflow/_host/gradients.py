@@ -15,7 +15,7 @@ from .._arrays import is_differentiable, to_numpy_dtype
 from .._compat.hosting import has_tangents, is_watched, stop_recording, suspending_accumulators
 from .._compat.tensors import cpu_tensor, static_shape
 from .attaching import Rule, with_rules, with_rules_for_those_used
-from .callbacks import Tensors, callback, spread
+from .callbacks import Tensors, callback, holding, spread
 
 # Takes a gradient for each result and returns one for each operand. None stands for no gradient.
 Backward = Callable[[list[Any]], list[Any]]
@@ -143,7 +143,7 @@ class Operation:
 
         if tf.executing_eagerly():
             # No tape records while an accumulator waits for a tangent, and the guest may need its own.
-            with stop_recording(), suspending_accumulators():
+            with stop_recording(), suspending_accumulators(), holding(self.guest):
                 return run(*self.operands)
         try:
             self.function.require_supported()

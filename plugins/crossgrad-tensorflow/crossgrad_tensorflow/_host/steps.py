@@ -17,7 +17,7 @@ from .._arrays import same_buffer
 from .._compat.hosting import in_xla
 from .._compat.storage import read_all
 from .._compat.variables import storage_of
-from .callbacks import callback
+from .callbacks import callback, holding
 
 DONE = tf.TensorSpec((), tf.bool)
 
@@ -44,7 +44,7 @@ class Steps:
             return [True]
 
         if tf.executing_eagerly():
-            with guest.lock:
+            with holding(guest):
                 self._write_through(name)
                 if is_constrained:
                     constrain()

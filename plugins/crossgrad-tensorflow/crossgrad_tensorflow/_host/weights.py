@@ -13,7 +13,7 @@ from crossgrad.keras_support import variable_name
 from .._compat.hosting import ObservedVariable, in_xla
 from .._compat.storage import read_all
 from .._compat.variables import storage_of
-from .callbacks import callback
+from .callbacks import callback, holding
 from .steps import DONE, AfterStep, Steps
 
 
@@ -46,13 +46,13 @@ class GuestVariable(ObservedVariable):
         """`get_weights` reads variables without asking their layer, so a native write is taken in here."""
         if self._is_exposed and tf.executing_eagerly():
             guest, name = self._target
-            with guest.lock:
+            with holding(guest):
                 guest.sync({name: read_all([storage_of(self)])[0]})
         return super().numpy()
 
     def _write_through(self, value: tf.Tensor) -> list[bool]:
         guest, name = self._target
-        with guest.lock:
+        with holding(guest):
             guest.take_assigned({name: value})
         return [True]
 

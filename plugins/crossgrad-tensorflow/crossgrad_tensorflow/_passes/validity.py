@@ -18,7 +18,7 @@ def trace_key(handle: TensorFlowHandle, structure: Structure) -> Hashable | None
     inputs' shapes and dtypes are left to the caller. A new trace is made inside
     `handle.guard.tracing` and `refusing_unknown_lengths`.
     """
-    if not handle.traces_passes:
+    if not handle.may_run_graphs:
         return None
     try:
         python_values = handle.guard.key(handle.fingerprint, structure)

@@ -40,12 +40,6 @@ LOST_MASK = (
     "padding. Keep the layers that use the mask in one Keras model, or return the mask as an output."
 )
 
-NOT_RECOMPUTED = (
-    "This model asks for a function to be recomputed in the backward pass, as keras.remat does. A second "
-    "run can give a wrong gradient, so crossgrad runs it once, and no memory is saved. If memory is short, "
-    "add up the gradients of smaller batches."
-)
-
 _WEIGHTLESS_FAMILIES = (
     "activation", "core.activation", "core.identity", "core.lambda", "core.masking", "merging", "pooling",
     "regularization", "reshaping",

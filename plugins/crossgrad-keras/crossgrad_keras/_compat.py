@@ -10,11 +10,16 @@ from typing import Any
 import keras
 
 from crossgrad import CrossgradWarning, keras_support
-from crossgrad.keras_support import NOT_RECOMPUTED, intercepting, private_attribute, require_attributes
+from crossgrad.keras_support import intercepting, private_attribute, require_attributes
 from crossgrad.plugin import private_api
 
 _EMBEDDING = "embed a model in Keras"
 _REMAT = "get the right gradient under keras.remat"
+_NOT_RECOMPUTED = (
+    "This model asks for a function to be recomputed in the backward pass, as keras.remat does. A second "
+    "run can give a wrong gradient, so crossgrad runs it once, and no memory is saved. If memory is short, "
+    "add up the gradients of smaller batches."
+)
 
 # What a layer keeps for Keras and for torch.
 BOOKKEEPING = keras_support.BOOKKEEPING | {"_loss_ids", "_modules", "_torch_params", "_tracker"}
@@ -171,7 +176,7 @@ def without_torch_recomputation(torch: ModuleType) -> contextlib.AbstractContext
     """Have this thread's checkpoints keep what the backward pass needs, so that none runs again."""
 
     def keep_tensors(original: Any, *args: Any, **kwargs: Any) -> contextlib.AbstractContextManager[None]:
-        warnings.warn(NOT_RECOMPUTED, CrossgradWarning, stacklevel=1)
+        warnings.warn(_NOT_RECOMPUTED, CrossgradWarning, stacklevel=1)
         return contextlib.nullcontext()
 
     module = private_api(torch, "torch.utils.checkpoint", _REMAT)

@@ -60,7 +60,7 @@ def test_the_own_loss_and_its_gradient_equal_keras(compile, train, scale):
     handle = handle_of(native, compile=compile)
     y, residuals = forward(handle, train=train)
     assert_allclose(passes.own_loss(residuals), loss, rtol=1e-5)
-    (of_x,), of_weights = passes.backward(handle, residuals, [tf.ones_like(y)], scale)
+    (of_x,), of_weights = passes.backward(handle, residuals, [tf.ones_like(y)], scale, False)
     assert_allclose(of_x, expected[0], atol=1e-5)
     assert_allclose(of_weights["layers.0.kernel"], expected[1], atol=1e-5)
     assert passes.own_loss(forward(handle_of(tf.sin, compile=compile))[1]) is None
@@ -71,7 +71,9 @@ def test_a_loss_that_does_not_count_cannot_spoil_a_gradient(compile):
     dense = keras.layers.Dense(1, bias_regularizer=lambda bias: tf.reduce_sum(tf.sqrt(bias)))
     handle = handle_of(sequential(dense), compile=compile)
     y, residuals = forward(handle)
-    assert_array_equal(passes.backward(handle, residuals, [tf.ones_like(y)], 0.0)[1]["layers.0.bias"], [8])
+    assert_array_equal(
+        passes.backward(handle, residuals, [tf.ones_like(y)], 0.0, False)[1]["layers.0.bias"], [8]
+    )
 
 
 def test_constraints_are_computed_and_not_written():

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose
+from support.processes import run_code
 from support.tensorflow_guests import normal, reloaded
 
 import crossgrad as cg
@@ -239,7 +240,7 @@ def test_statistics_move_once(compile):
 
 
 @pytest.mark.filterwarnings("error::crossgrad.CrossgradWarning")
-def test_training_warns_that_no_memory_is_saved_and_native_calls_still_recompute():
+def test_an_eager_pass_warns_that_no_memory_is_saved_and_native_calls_still_recompute():
     runs = []
     function = tf.recompute_grad(lambda x: runs.append(None) or tf.sin(x))
     model = cg.wrap(lambda x: function(x), framework="tensorflow", compile=False)
@@ -253,6 +254,45 @@ def test_training_warns_that_no_memory_is_saved_and_native_calls_still_recompute
         y = function(x)
     tape.gradient(y, x)
     assert len(runs) == 2
+
+
+@pytest.mark.filterwarnings("error::crossgrad.CrossgradWarning")
+def test_a_traced_pass_repeats_no_python_and_no_draw():
+    factors = iter([2.0, 3.0])
+    masked = tf.recompute_grad(lambda x: tf.exp(tf.nn.dropout(x, 0.5) * next(factors)) + 1)
+    Y, backprop = cg.wrap(lambda x: masked(x), framework="tensorflow", compile=True).begin_update(X)
+    assert_allclose(backprop(DY), 4 * DY * (Y - 1) * (Y != 2), atol=1e-4, rtol=1e-4)
+
+
+def test_a_traced_pass_needs_less_memory():
+    run_code("""
+        import os, resource, sys
+        if child := os.fork():  # this process has inherited the test run's peak, and its child has not
+            sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        import keras, numpy as np, crossgrad as cg
+
+        class Network(keras.Layer):
+            def __init__(self, recompute):
+                super().__init__()
+                self.recompute = recompute
+                dense = [keras.layers.Dense(32, "tanh") for _ in range(8)]
+                self.block = keras.Sequential([keras.Input((32,)), *dense])
+
+            def call(self, x):
+                for _ in range(12):
+                    x = self.recompute(self.block)(x)
+                return x
+
+        def peak_after(recompute, rows):
+            X = np.ones((rows, 32), "f")
+            cg.wrap(Network(recompute)).initialize(X[:1]).begin_update(X)[1](X)
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+        start = peak_after(keras.remat, 1)
+        with_remat = peak_after(keras.remat, 2**15) - start
+        without = peak_after(lambda function: function, 2**15) - start
+        assert with_remat < without / 2, (with_remat, without)
+    """)
 
 
 @pytest.mark.needs("torch")

@@ -2,7 +2,7 @@
 
 TensorFlow would run it again in the backward pass, with other draws, modes and state. It would also give no
 gradient to the function's losses, its keyword arguments or the tensors that it closes over. Nothing shows
-that a Python function is free of all that, and a comparison of the two runs misses small differences.
+that a Python function is free of all that, so a backward graph repeats its operations instead: see `Blocks`.
 """
 
 import contextlib
@@ -16,14 +16,19 @@ from typing import Any
 import tensorflow as tf
 
 from crossgrad import CrossgradWarning
-from crossgrad.keras_support import NOT_RECOMPUTED
 from crossgrad.plugin import missing_api, private_api
 
 from .interception import function_class, intercepting, without_traces
 from .lookup import private_attribute
 from .reading import custom_gradient_of
+from .repeating import Blocks
 
 _PURPOSE = "get the right gradient of a recomputed function"
+_NOT_RECOMPUTED = (
+    "This pass keeps the tensors of a function in keras.remat or tf.recompute_grad, so no memory is saved. "
+    "The function can be recomputed exactly only in crossgrad's own trace, outside any tf.function, tf.cond "
+    "or loop. Build the model first and leave `compile` on, or add up the gradients of smaller batches."
+)
 
 # Whether each graph has a recomputed function, and the copies of the `tf.function`s with such a graph.
 _verdicts: weakref.WeakKeyDictionary[tf.Graph, bool] = weakref.WeakKeyDictionary()
@@ -31,8 +36,12 @@ _copies: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
-def without_recomputation(*, warn: bool) -> Iterator[None]:
-    """Make each call of `tf.recompute_grad(function)` in this thread a call of `function`."""
+def without_recomputation(blocks: Blocks, *, warn: bool) -> Iterator[None]:
+    """Make each call of `tf.recompute_grad(function)` in this thread a call of `function`.
+
+    In the graph that is being traced, its operations become one of the `blocks`. Only that saves memory.
+    """
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
     module = private_api(tf, "tensorflow.python.ops.custom_gradient", _PURPOSE)
 
     def call(original: Callable[..., Any], decorated: Any, args: Any, kwargs: Any) -> Any:
@@ -41,10 +50,13 @@ def without_recomputation(*, warn: bool) -> Iterator[None]:
         function = inspect.getclosurevars(decorated).nonlocals.get("f")
         if function is None:
             raise missing_api(tf, "the argument f of tf.recompute_grad", _PURPOSE)
-        if warn:
-            warnings.warn(NOT_RECOMPUTED, CrossgradWarning, stacklevel=1)
         if inspect.ismethod(decorated):
             args = (decorated.__self__, *args)
+        if graph is not None and tf.compat.v1.get_default_graph() is graph:
+            with blocks.marking():
+                return function(*args, **kwargs)
+        if warn:
+            warnings.warn(_NOT_RECOMPUTED, CrossgradWarning, stacklevel=1)
         return function(*args, **kwargs)
 
     with (

@@ -87,8 +87,7 @@ class _BackwardGraph:
     def is_pure(self) -> bool:
         """Whether a second run would give the same gradients, and change nothing.
 
-        The gradient of `tf.recompute_grad` reads variables and moves statistics, and that of `tf.py_function`
-        uses up its tape.
+        A custom gradient may read or move variables, and that of `tf.py_function` uses up its tape.
         """
         graph = self.graph.concrete.graph
         kinds = operation_types(graph) - _WITHOUT_OWN_STATE

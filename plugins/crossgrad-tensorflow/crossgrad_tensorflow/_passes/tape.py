@@ -15,6 +15,7 @@ from .._compat import keras2
 from .._compat.graphs import tapes_running
 from .._compat.layers import mask_of
 from .._compat.recomputing import without_recomputation
+from .._compat.repeating import Blocks
 from .._compat.scopes import outside_callers_scopes
 from .._compat.variables import frozen_keras_storages
 from .._handle.handle import TensorFlowHandle
@@ -87,6 +88,7 @@ class Recording:
 
     def __init__(self, handle: TensorFlowHandle, inputs: Sequence[tf.Tensor], request: Request) -> None:
         wanted, parts = request.wanted, handle.parts()
+        self._blocks = Blocks()
         # While tracing, gradients are asked for once for each set of outputs that gets one.
         self.tape = tf.GradientTape(persistent=not tf.executing_eagerly())
         with outside_callers_scopes(handle.generator), contextlib.ExitStack() as stack:
@@ -97,7 +99,7 @@ class Recording:
                 self.inputs = [x if flag else None for x, flag in zip(inputs, wanted.inputs, strict=True)]
                 self.watched_inputs = [x for x in self.inputs if x is not None]
                 self.tape.watch([*self.watched_inputs, *parts.trained.values()])
-            stack.enter_context(without_recomputation(warn=wanted is not None))
+            stack.enter_context(without_recomputation(self._blocks, warn=wanted is not None))
             casting = (
                 computing_in(request.precision, parts) if request.precision else contextlib.nullcontext()
             )
@@ -124,7 +126,7 @@ class Recording:
         sources = [*weights.values(), *self.watched_inputs]
         if not targets or not sources:
             return [None] * len(self.inputs), {}
-        with tapes_running():  # a custom gradient may use a tape of its own
+        with tapes_running(), self._blocks.repeating():  # a custom gradient may use a tape of its own
             found = self.tape.gradient(targets, sources, output_gradients=target_grads)
         tensors = [None if grad is None else dense(grad) for grad in found]
         of_weights = {name: grad for name, grad in zip(weights, tensors, strict=False) if grad is not None}

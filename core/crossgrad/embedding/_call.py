@@ -103,6 +103,10 @@ class Call:
         is_exempt = self._foreign_only and not self.seeds_all and layer.framework.name == self.guest.host
         return self.seed is not None and not is_exempt
 
+    def _unseeded_random_state(self) -> RandomSnapshot:
+        """A seeded layer needs no snapshot, since `_with_seed` sets its generators and puts them back."""
+        return RandomSnapshot(layer for layer in self._layers.prefixes if not self._is_seeded(layer))
+
     def _with_seed(self, function: Callable[[], Result]) -> Result:
         if self.seed is None or not (seeded := list(filter(self._is_seeded, self._layers.prefixes))):
             return function()
@@ -125,8 +129,7 @@ class Call:
     def run(self, inputs: Sequence[Any], record: bool, keep_state: bool) -> list[Portable]:
         """Run the forward pass. Called once, by `Guest.forward`."""
         if self.wanted:  # some models draw in inference too
-            unseeded = [layer for layer in self._layers.prefixes if not self._is_seeded(layer)]
-            self._random_before = RandomSnapshot(unseeded)
+            self._random_before = self._unseeded_random_state()
         flat_pass, outputs = self._forward(inputs, self.wanted if record else None)
         self.output_structure = self.guest.own_losses.structure(flat_pass.output_structure)
         self._started_at = flat_pass.run.started_at
@@ -251,7 +254,7 @@ class Call:
 
     @contextlib.contextmanager
     def _with_first_draws(self) -> Iterator[None]:
-        now = RandomSnapshot(self._layers.prefixes)
+        now = self._unseeded_random_state()
         try:
             self._random_before.restore()
             yield

@@ -30,20 +30,15 @@ def call_derive(
     """A variable that all examples share is passed as the layer holds it. Other operands are copied."""
     placement, variables = layer.hooks.get_placement(layer.handle), layer.variables()
     held = {**variables.params, **variables.state}
-    dtypes = input_dtypes([array.dtype for array in arrays], placement)
     positions = {name: position for position, name in enumerate(derivative.names, derivative.input_count)}
     mapped = derivative.mapped_names
-    for name, own in zip(mapped, export([held[name] for name in mapped]), strict=True):
-        dtypes[positions[name]] = own.dtype
     operands = {position: held[name] for name, position in positions.items() if name not in mapped}
     others = [position for position in range(len(arrays)) if position not in operands]
-    admitted = admit(
-        [arrays[position] for position in others],
-        layer.framework,
-        placement.device,
-        private=True,
-        dtypes=[dtypes[position] for position in others],
-    )
+    given = [arrays[position] for position in others]
+    dtypes = dict(zip(others, input_dtypes([array.dtype for array in given], placement), strict=True))
+    for name, own in zip(mapped, export([held[name] for name in mapped]), strict=True):
+        dtypes[positions[name]] = own.dtype
+    admitted = admit(given, layer.framework, placement.device, private=True, dtypes=list(dtypes.values()))
     operands.update(zip(others, admitted, strict=True))
     with layer.lock:
         answer = layer.hooks.derive(

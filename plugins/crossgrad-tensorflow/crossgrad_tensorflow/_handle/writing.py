@@ -20,7 +20,10 @@ _MANY = 8
 
 
 def write(handle: TensorFlowHandle, values: Mapping[str, tf.Tensor]) -> None:
-    parts = handle.parts()
+    _write(handle, handle.parts(), values)
+
+
+def _write(handle: TensorFlowHandle, parts: Parts, values: Mapping[str, tf.Tensor]) -> None:
     # A Normalization computes with tensors derived from its variables, so they must be derived again. That
     # costs a new trace, so it is done only if the values differ.
     before = [_values_of(layer) for layer in parts.normalizations]
@@ -50,7 +53,7 @@ def swap(handle: TensorFlowHandle, values: Mapping[str, tf.Tensor]) -> dict[str,
     parts = handle.parts()
     before = dict(zip(values, read_all([parts.storage_by_name[name] for name in values]), strict=True))
     if values:
-        write(handle, values)
+        _write(handle, parts, values)
     for name, value in values.items():
         reference = handle.swapped_in.get(name)
         # While that tensor is alive, a write to the variable has to go to another buffer.

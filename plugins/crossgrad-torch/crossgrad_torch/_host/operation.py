@@ -1,6 +1,7 @@
 """Any `GuestFunction` as a node of torch's graph. Its derivatives and its `vmap` are such nodes too."""
 
 import dataclasses
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -171,3 +172,7 @@ class _Node(torch.autograd.Function):
         moved = [x if axis is None else x.movedim(axis, 0) for x, axis in zip(arrays, axes[1:], strict=True)]
         results = tuple(operation.mapped(sources).apply(moved))
         return results, tuple(None if result is None else 0 for result in results)
+
+
+# torch would work the signature out again in each call.
+_Node.forward.__signature__ = inspect.signature(_Node.forward)  # type: ignore[attr-defined]

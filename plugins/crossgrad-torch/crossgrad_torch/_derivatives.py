@@ -20,6 +20,7 @@ from ._compat.transforms import is_wrapped
 from ._cudnn import without_cudnn
 from ._handle import TorchHandle
 from ._passes import call_model, own_modes
+from ._sparse import to_marked_dense
 
 Tensors = Sequence[torch.Tensor]
 Function = Callable[[Tensors], tuple[list[Any], list[Any]]]
@@ -47,7 +48,8 @@ def _refuse_once_differentiable(node: Any) -> None:
 class _Autograd(Transforms):
     """Every operand is a leaf of its own, and a weight is the model's own parameter, with its hooks."""
 
-    def __init__(self) -> None:
+    def __init__(self, handle: TorchHandle) -> None:
+        self._handle = handle
         self._depth = 0
 
     def vjp(self, function: Function, primals: Tensors) -> tuple[list[Any], Callable[..., Any], list[Any]]:
@@ -65,7 +67,7 @@ class _Autograd(Transforms):
             for node in _custom_nodes(ys) if keeps_graph else ():
                 _refuse_once_differentiable(node)
             found = torch.autograd.grad(ys, primals, dys, create_graph=keeps_graph, allow_unused=True)
-            return [None if grad is None else _dense(grad) for grad in found]
+            return [None if grad is None else self._dense(grad) for grad in found]
 
         return results, pull_back, extras
 
@@ -75,15 +77,14 @@ class _Autograd(Transforms):
     def zeros_like(self, array: torch.Tensor) -> torch.Tensor:
         return torch.zeros_like(array)
 
-
-def _dense(grad: torch.Tensor) -> torch.Tensor:
-    if grad.is_sparse:
-        return grad.to_dense()
-    return (
-        torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
-        if _compat.is_zero_tensor(grad)
-        else grad
-    )
+    def _dense(self, grad: torch.Tensor) -> torch.Tensor:
+        if grad.is_sparse:
+            self._handle.has_sparse_grads = True
+            # Only the last gradient reaches an optimizer, and the others must stay differentiable.
+            return grad.to_dense() if self._depth else to_marked_dense(grad)
+        if _compat.is_zero_tensor(grad):
+            return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
+        return grad
 
 
 class _Functorch(Transforms):
@@ -212,7 +213,7 @@ def derive(
         ):
             if derivative.is_mapped:
                 return _vectorised(handle, derivative, arrays, run)
-            return derivative.apply(run_on_own_weights, _Autograd(), arrays)
+            return derivative.apply(run_on_own_weights, _Autograd(handle), arrays)
     finally:
         if restore_flags:
             restore_flags()

@@ -159,6 +159,26 @@ def test_a_sparse_embedding_trains_as_native(optimizer):
     assert_close(native.weight, twin.weight)
 
 
+@pytest.mark.parametrize("with_output", [False, True])
+def test_a_sparse_embedding_trains_as_native_under_a_gradient_penalty(with_output):
+    class Scaled(nn.Embedding):
+        def forward(self, ids, x):
+            return (super().forward(ids) * x).sin()
+
+    native = Scaled(7, 3, sparse=True)
+    twin = copy.deepcopy(native)
+    for module in (cg.embed(native, "torch"), twin):
+        steps = torch.optim.SparseAdam(module.parameters(), 0.1)
+        for ids in ([0, 2, 2], [5, 1], [2, 6]):
+            steps.zero_grad()
+            x = torch.full((len(ids), 3), 0.5, requires_grad=True)
+            total = module(torch.tensor(ids), x).sum()
+            penalty = torch.autograd.grad(total, x, create_graph=True)[0].square().sum()
+            (penalty + total if with_output else penalty).backward()
+            steps.step()
+    assert_close(native.weight, twin.weight, atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize("name", ["training", "losses", "model"])
 def test_a_weight_may_have_the_name_of_an_attribute(name):
     guest = cg.wrap(lambda params, x: x * params[name], framework="torch", params={name: torch.ones(4)})

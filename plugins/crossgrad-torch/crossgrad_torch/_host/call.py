@@ -61,7 +61,7 @@ class HostCall:
         train: The layer's mode.
         takes_seed: Whether the guest has parts that do not draw from torch's generator by themselves.
         dtype: What floating-point outputs are cast to, if anything.
-        sparse_names: Called after a backward pass, for the weights whose gradients must be sparse.
+        sparse_names: Called after any gradient, for the weights whose gradients must be sparse.
     """
 
     def __init__(
@@ -109,7 +109,7 @@ class HostCall:
         """Return the pass that has run, for every derivative but a plain backward pass."""
         function = GuestFunction.of_call(self.guest, self.call, self.names, live=True)
         with outside_transforms():
-            return Operation(self.guest, function, self.frozen_operands())
+            return Operation(self.guest, function, self.frozen_operands(), afterwards=self.sparse_names)
 
     def frozen_operands(self) -> dict[int, str]:
         frozen = self.guest.frozen

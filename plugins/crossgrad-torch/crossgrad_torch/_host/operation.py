@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -69,12 +69,14 @@ class Operation:
         function: The function.
         constants: The names of the operands that the guest gives no derivative for, by position.
         likes: The dtype and device of each result.
+        afterwards: Called after each evaluation, also of a derivative.
     """
 
     guest: Guest
     function: GuestFunction
     constants: Mapping[int, str]
     likes: Sequence[Like | None] = ()
+    afterwards: Callable[[], object] | None = None
 
     def apply(self, arrays: Sequence[Any]) -> Sequence[Any]:
         """Return the results, as part of whatever graph and transforms there are."""
@@ -91,6 +93,8 @@ class Operation:
 
     def evaluate(self, arrays: Sequence[Any]) -> list[torch.Tensor | None]:
         pairs = enumerate(zip(self.function(arrays), self.likes, strict=True))
+        if self.afterwards is not None:
+            self.afterwards()
         found = {position: (y, like) for position, (y, like) in pairs if y is not None and like is not None}
         dtypes = [to_numpy_dtype(like.dtype) for _, like in found.values()]
         adopted = self.guest.adopt([y for y, _ in found.values()], "cpu", dtypes)
@@ -114,7 +118,7 @@ class Operation:
         if sources and targets:
             self._refuse_frozen(sources)
             likes = likes_of([arrays[source] for source in sources])
-            backward = Operation(self.guest, self.function.reverse(sources, targets), self.constants, likes)
+            backward = self._then(self.function.reverse(sources, targets), likes)
             found = dict(zip(sources, backward.apply([*arrays, *(grads[i] for i in targets)]), strict=True))
         # A loss that is made of gradients alone never reaches the call's own node, to free its residuals.
         transforms.when_graph_is_freed(self.function.release)
@@ -130,12 +134,15 @@ class Operation:
         if sources and targets:
             self._refuse_frozen(sources)
             likes = [of_results[target] for target in targets]
-            forward = Operation(self.guest, self.function.forward(sources, targets), self.constants, likes)
+            forward = self._then(self.function.forward(sources, targets), likes)
             found = dict(zip(targets, forward.apply([*arrays, *(tangents[i] for i in sources)]), strict=True))
         return tuple(
             like.zeros() if like and found.get(position) is None else found.get(position)
             for position, like in enumerate(of_results)
         )
+
+    def _then(self, function: GuestFunction, likes: Sequence[Like | None]) -> "Operation":
+        return Operation(self.guest, function, self.constants, likes, self.afterwards)
 
     def _refuse_frozen(self, sources: Sequence[int]) -> None:
         for source in sources:

@@ -336,6 +336,19 @@ def test_a_gradient_through_a_branch():
     close(tf.function(step)(layer, tf.constant(X)), step(twin, tf.constant(X)))
 
 
+def test_a_second_derivative_through_a_branch():
+    def step(module, x):
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                y = tf.cond(x[0, 1] > 0, lambda: module(x, training=True), lambda: x) ** 2
+            slope = inner.gradient(y, x)
+        return outer.gradient(slope, module.trainable_weights)
+
+    layer, twin = cg.embed(sequential(dense()), "tensorflow"), sequential(dense())
+    close(tf.function(step)(layer, tf.constant(X)), step(twin, tf.constant(X)))
+
+
 # Shapes
 
 

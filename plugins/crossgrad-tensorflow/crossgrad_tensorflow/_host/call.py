@@ -66,6 +66,9 @@ class GuestCall:
             # A replay starts from `values`, so they must include any write to the native model.
             with holding(self.guest):
                 self.guest.sync()
+        else:
+            # The gradient of a branch can reach only the branch's own tensors.
+            self.inputs = list(map(tf.identity, self.inputs))
         self.values = [tf.convert_to_tensor(variable.value) for variable in self.variables]
         self.sources = [*self.inputs, *self.values]
         self.is_pushed = has_tangents(self.sources)

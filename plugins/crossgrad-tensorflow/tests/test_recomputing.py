@@ -13,7 +13,7 @@ from support.tensorflow_guests import normal, reloaded
 
 import crossgrad as cg
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*no memory is saved")
+pytestmark = pytest.mark.filterwarnings("ignore:.*no memory is saved", "error:.*cannot be traced")
 
 X, DY = normal(16, 8), normal(16, 8, seed=1)
 both_modes = pytest.mark.parametrize("compile", [False, True], ids=["eager", "traced"])
@@ -262,6 +262,33 @@ def test_a_traced_pass_repeats_no_python_and_no_draw():
     masked = tf.recompute_grad(lambda x: tf.exp(tf.nn.dropout(x, 0.5) * next(factors)) + 1)
     Y, backprop = cg.wrap(lambda x: masked(x), framework="tensorflow", compile=True).begin_update(X)
     assert_allclose(backprop(DY), 4 * DY * (Y - 1) * (Y != 2), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("uses_tape", [True, False])
+def test_a_custom_gradient_may_differentiate_a_tensor_of_the_function(uses_tape):
+    @tf.custom_gradient
+    def sine(x):
+        def gradient(dy):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                y = tf.sin(x)
+            return tape.gradient(y, x, dy) if uses_tape else tf.gradients(y, x, dy)[0]
+
+        return tf.sin(x), gradient
+
+    _, dX = input_gradient(tf.recompute_grad(lambda x: x + sine(2 * x)), compile=True)
+    assert_allclose(dX, DY * (1 + 2 * np.cos(2 * X)), atol=1e-5)
+
+
+def test_fractional_pooling_keeps_its_regions():
+    @tf.recompute_grad
+    def pooled(x):
+        return 2 * tf.nn.fractional_max_pool(3 * x[None, :, :, None], [1, 1.4, 1.4, 1])[0][0, :, :, 0]
+
+    model = cg.wrap(lambda x: pooled(x), framework="tensorflow", compile=True)
+    for _ in range(5):
+        Y, backprop = model.begin_update(X)
+        assert_allclose((backprop(Y) * X).sum(), (Y * Y).sum(), rtol=1e-4)  # as for any linear map
 
 
 def test_a_traced_pass_needs_less_memory():

@@ -99,7 +99,8 @@ class Recording:
                 self.inputs = [x if flag else None for x, flag in zip(inputs, wanted.inputs, strict=True)]
                 self.watched_inputs = [x for x in self.inputs if x is not None]
                 self.tape.watch([*self.watched_inputs, *parts.trained.values()])
-            stack.enter_context(without_recomputation(self._blocks, warn=wanted is not None))
+            will_train = wanted is not None and (wanted.weights or any(wanted.inputs))
+            stack.enter_context(without_recomputation(self._blocks, warn=will_train))
             casting = (
                 computing_in(request.precision, parts) if request.precision else contextlib.nullcontext()
             )
@@ -126,9 +127,9 @@ class Recording:
         sources = [*weights.values(), *self.watched_inputs]
         if not targets or not sources:
             return [None] * len(self.inputs), {}
-        with tapes_running(), self._blocks.repeating():  # a custom gradient may use a tape of its own
+        with tapes_running():  # a custom gradient may use a tape of its own
             found = self.tape.gradient(targets, sources, output_gradients=target_grads)
-        tensors = [None if grad is None else dense(grad) for grad in found]
+        tensors = self._blocks.repeat([None if grad is None else dense(grad) for grad in found])
         of_weights = {name: grad for name, grad in zip(weights, tensors, strict=False) if grad is not None}
         rest = iter(tensors[len(weights) :])
         of_inputs = [None if x is None else next(rest) for x in self.inputs]

@@ -43,17 +43,17 @@ class GradientChecks(ModelKit):
         expect(is_none == [True], "backward must give None for an input that is not `wanted`")
 
     def test_a_backward_pass_for_the_inputs_alone_leaves_later_ones_whole(self) -> None:
-        dense, X, dY = self._dense(), sample(5, 4), sample(5, 3)
-        direct = Direct(dense.model)
-        dX, d_weight, d_bias = dense.gradients(X, dY)
+        direct, X, dY = Direct(self._dense().model), sample(5, 4), sample(5, 3)
+        (of_input,), of_weights = direct.gradients(X, dY)
+        dX, expected = to_numpy(of_input), {name: to_numpy(grad) for name, grad in of_weights.items()}
         _, residuals = direct.forward(X)
         input_grads, _ = direct.backward(residuals, dY, inputs_only=True)
         expect_close(input_grads[0], dX, "backward must give the inputs' gradients with `inputs_only`")
         if not getattr(residuals, "is_reusable", False):
             _, residuals = direct.forward(X)
         _, weight_grads = direct.backward(residuals, dY)
-        for name, expected in dense.named(d_weight, d_bias).items():
-            expect_close(weight_grads.get(name), expected, "`inputs_only` must hold for one backward alone")
+        for name, grad in expected.items():
+            expect_close(weight_grads.get(name), grad, "`inputs_only` must hold for one backward alone")
 
     def test_one_input_among_several_may_be_wanted(self) -> None:
         gate, x, h, c, dY = (sample(2, 3, seed=seed) for seed in range(5))

@@ -204,8 +204,8 @@ class Derivative:
     @property
     def mapped_names(self) -> list[str]:
         """The variables whose operands have a value for each example."""
-        mapped = {source for step in self.steps if isinstance(step, Mapped) for source in step.sources}
-        return [name for position, name in enumerate(self.names, self.input_count) if position in mapped]
+        numbered = enumerate(self.names, self.input_count) if self.is_mapped else ()
+        return [name for position, name in numbered if mapped_axes(self.steps, position)]
 
     def apply(
         self,

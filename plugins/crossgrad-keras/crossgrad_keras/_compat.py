@@ -1,9 +1,8 @@
 """The private APIs that this plugin uses, apart from those in `crossgrad.keras_support`."""
 
 import contextlib
-import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -147,29 +146,18 @@ class ObservedVariable(keras.Variable):  # type: ignore[misc]
             self.after_assignment()
 
 
-_patching = threading.RLock()
-
-
-@contextlib.contextmanager
-def choosing_torch_generators(choose: Callable[[Any], bool]) -> Iterator[None]:
+def choosing_torch_generators(choose: Callable[[Any], bool]) -> contextlib.AbstractContextManager[None]:
     """Have this thread's draws use torch's global generator where `choose(seed)` is true.
 
     Otherwise Keras seeds a new generator for each draw, from the values in a `SeedGenerator`.
     """
     purpose = "translate a Keras model that draws random numbers"
     module = private_api(keras, "keras.src.backend.torch.random", purpose)
-    thread = threading.get_ident()
-    with _patching:
-        original = private_attribute(keras, module, "torch_seed_generator", purpose)
 
-        def generator_for(seed: Any) -> Any:
-            return None if threading.get_ident() == thread and choose(seed) else original(seed)
+    def generator_for(original: Callable[[Any], Any], seed: Any) -> Any:
+        return None if choose(seed) else original(seed)
 
-        module.torch_seed_generator = generator_for
-        try:
-            yield
-        finally:
-            module.torch_seed_generator = original
+    return intercepting(keras, module, "torch_seed_generator", generator_for, purpose)
 
 
 def without_torch_recomputation(torch: ModuleType) -> contextlib.AbstractContextManager[None]:

@@ -19,8 +19,7 @@ from ._arrays import is_inexact
 from ._compat.transforms import is_wrapped
 from ._cudnn import without_cudnn
 from ._handle import TorchHandle
-from ._passes import call_model, own_modes
-from ._sparse import to_marked_dense
+from ._passes import call_model, dense, own_modes
 
 Tensors = Sequence[torch.Tensor]
 Function = Callable[[Tensors], tuple[list[Any], list[Any]]]
@@ -67,7 +66,7 @@ class _Autograd(Transforms):
             for node in _custom_nodes(ys) if keeps_graph else ():
                 _refuse_once_differentiable(node)
             found = torch.autograd.grad(ys, primals, dys, create_graph=keeps_graph, allow_unused=True)
-            return [None if grad is None else self._dense(grad) for grad in found]
+            return [dense(self._handle, grad, keeps_graph=keeps_graph) for grad in found]
 
         return results, pull_back, extras
 
@@ -76,15 +75,6 @@ class _Autograd(Transforms):
 
     def zeros_like(self, array: torch.Tensor) -> torch.Tensor:
         return torch.zeros_like(array)
-
-    def _dense(self, grad: torch.Tensor) -> torch.Tensor:
-        if grad.is_sparse:
-            self._handle.has_sparse_grads = True
-            # Only the last gradient reaches an optimizer, and the others must stay differentiable.
-            return grad.to_dense() if self._depth else to_marked_dense(grad)
-        if _compat.is_zero_tensor(grad):
-            return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
-        return grad
 
 
 class _Functorch(Transforms):

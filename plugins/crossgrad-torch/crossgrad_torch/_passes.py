@@ -209,18 +209,24 @@ def _backward(
     if not roots or not sources:
         return [None] * len(leaves), {}
     ys, dys = zip(*roots, strict=True)
-    found: list[Any] = list(torch.autograd.grad(ys, sources, dys, allow_unused=True))
-    for index, grad in enumerate(found):
-        # The core needs dense memory.
-        if grad is not None and grad.is_sparse:
-            found[index] = to_marked_dense(grad)
-            handle.has_sparse_grads = True
-        elif grad is not None and _compat.is_zero_tensor(grad):
-            found[index] = torch.zeros_like(sources[index])
+    found = [dense(handle, grad) for grad in torch.autograd.grad(ys, sources, dys, allow_unused=True)]
     leaf_grads = iter(found[len(weights) :])
     weight_grads = {name: grad for name, grad in zip(weights, found, strict=False) if grad is not None}
     input_grads = [None if leaf is None else next(leaf_grads) for leaf in leaves]
     return input_grads, weight_grads
+
+
+def dense(handle: TorchHandle, grad: torch.Tensor | None, *, keeps_graph: bool = False) -> Any:
+    """Return a gradient in dense memory, which the core needs."""
+    if grad is None:
+        return None
+    if grad.is_sparse:
+        handle.has_sparse_grads = True
+        # One that is differentiated again reaches no optimizer, and so needs no marks.
+        return grad.to_dense() if keeps_graph else to_marked_dense(grad)
+    if _compat.is_zero_tensor(grad):
+        return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
+    return grad
 
 
 @hookimpl
